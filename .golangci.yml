@@ -36,7 +36,7 @@ linters:
         broker-adapters:
           files:
             - "${base-path}/broker/internal/**"
-            - "!${base-path}/broker/internal/{access,backlog,topics,group,queue,cluster,tokens,messages,route,catalog,cache,clock,dedup,entry,fault,owned,partition}/**"
+            - "!${base-path}/broker/internal/{access,backlog,topics,group,queue,cluster,tokens,txn,messages,route,catalog,cache,clock,dedup,entry,fault,owned,partition}/**"
             - "!$test"
           deny:
             - pkg: github.com/quire-mq/quire/broker/internal/topics
@@ -44,6 +44,7 @@ linters:
             - pkg: github.com/quire-mq/quire/broker/internal/queue
             - pkg: github.com/quire-mq/quire/broker/internal/cluster
             - pkg: github.com/quire-mq/quire/broker/internal/tokens
+            - pkg: github.com/quire-mq/quire/broker/internal/txn
             - pkg: github.com/quire-mq/quire/broker/internal/messages
             - pkg: github.com/quire-mq/quire/broker/internal/route
             - pkg: github.com/quire-mq/quire/broker/internal/catalog
@@ -52,10 +53,11 @@ linters:
           files: ["${base-path}/broker/internal/**", "!$test"]
           deny:
             - pkg: github.com/quire-mq/quire/broker/internal/thriftapi
+            - pkg: github.com/quire-mq/quire/broker/internal/kafka
             - pkg: github.com/quire-mq/quire/broker/internal/console
         broker-services:
           files:
-            - "${base-path}/broker/internal/{backlog,topics,group,queue,cluster,tokens,messages,route,catalog,cache,clock,dedup,entry,fault,owned,partition}/**"
+            - "${base-path}/broker/internal/{backlog,topics,group,queue,cluster,tokens,txn,messages,route,catalog,cache,clock,dedup,entry,fault,owned,partition}/**"
             - "!$test"
           deny:
             - pkg: github.com/quire-mq/quire/broker/internal/access
@@ -70,6 +72,7 @@ linters:
             - pkg: github.com/quire-mq/quire/broker/internal/queue
             - pkg: github.com/quire-mq/quire/broker/internal/cluster
             - pkg: github.com/quire-mq/quire/broker/internal/tokens
+            - pkg: github.com/quire-mq/quire/broker/internal/txn
         broker-route:
           files:
             - "${base-path}/broker/internal/{route,catalog,cache,clock,dedup,entry,fault,owned,partition}/**"

@@ -11,6 +11,7 @@ BENCH    ?= .
 SYSTEMS  ?=
 BASELINE ?=
 BACKLOG  ?= 1GB
+SCALE    ?= 0.1
 VERSION  ?= $(shell git describe --tags --always --dirty 2>/dev/null)
 
 # Every target compiles as a release does, so that they share Go's build cache.
@@ -29,7 +30,10 @@ DURATION ?= 3m
 FAULTS   ?= all
 
 # These keep their heavy dependencies out of the main module.
-MODULES := deploy/check integration/bench integration/console
+MODULES := deploy/check integration/bench integration/chaos integration/console integration/kafkaclients
+
+# This workspace has the main module and that of the chaos trials, so that one command can test both.
+WORKSPACE := $(CURDIR)/integration/chaos/go.work
 
 LINT_VERSION := 2.15.0
 # Tests that need more than Go are behind these build tags.
@@ -37,7 +41,7 @@ TAGS := python,module,compose,containers,overload,promtool,upgrade
 
 .PHONY: build build-race run demo image up scale-bookies scale-brokers down destroy chaos mutants \
 	test test-race test-python test-languages test-module test-upgrade test-compose test-containers \
-	test-kubernetes test-overload test-monitoring test-console bench \
+	test-kubernetes test-overload test-monitoring test-console test-kafka bench \
 	fuzz vet lint check-tidy generate check-generated clean help need-thrift need-docker
 
 build: ## Build bin/quire, a static binary
@@ -71,9 +75,9 @@ destroy: ## Stop it, and delete its data
 # Not go run, which would not pass a signal on, and so would leave the containers behind.
 # Its image is built with an overlay of Go's library, through which a run sets clocks wrong and slows syncs.
 chaos: need-docker ## Check the guarantees in containers, through FAULTS drawn from SEED for DURATION (needs Linux, root, Docker and nftables)
-	overlay=$$($(GO) run ./integration/chaos/overlay bin/overlay) && \
+	overlay=$$($(GO) -C integration/chaos run ./overlay '$(CURDIR)/bin/overlay') && \
 		GOFLAGS="$$GOFLAGS -overlay=$$overlay" $(MAKE) --no-print-directory image IMAGE='$(IMAGE)-chaos'
-	$(GO) build -o bin/chaos ./integration/chaos
+	$(GO) -C integration/chaos build -o '$(CURDIR)/bin/chaos' .
 	@exec bin/chaos -image '$(IMAGE)-chaos' -seed '$(SEED)' -duration '$(DURATION)' -faults '$(FAULTS)'
 
 # Go's test cache cannot see the sources of the binary that tests run, hence -count=1. "make vet" does the vetting.
@@ -85,25 +89,26 @@ TEST_ORDER := ./integration/e2e ./internal/... ./bookie/... ./broker/... ./cmd/.
 	./integration/guarantees ./integration/chaos/... ./...
 
 # These run the binary that QUIRE_TEST_BINARY names. Without it, each package that needs one links its own.
-BINARY_TESTS := test test-python test-languages test-module test-upgrade test-overload test-monitoring test-console
+BINARY_TESTS := test test-python test-languages test-module test-upgrade test-overload test-monitoring test-console \
+	test-kafka
 $(BINARY_TESTS): build
 $(BINARY_TESTS): export QUIRE_TEST_BINARY := $(abspath $(BINARY))
 
 test: ## Run the tests that need only Go
-	$(GOTEST) -p 2 $(TEST_ORDER)
+	GOWORK='$(WORKSPACE)' $(GOTEST) -short -p 2 $(TEST_ORDER)
 
 # The packages that start many clusters run one at a time. Under the detector one of them takes all the processors, and
 # nodes that are starved for seconds rightly take each other for dead. api and mutants only read the source.
 test-race: export QUIRE_TEST_BINARY := $(abspath $(BINARY))-race
 test-race: build-race ## Run them under the race detector (needs a C compiler)
-	export CGO_ENABLED=1; \
+	export CGO_ENABLED=1 GOWORK='$(WORKSPACE)'; \
 	$(GOTEST) -race -p 2 $$($(GO) list ./... | grep -v -e /integration/ -e '/quire/client$$'); others=$$?; \
-	$(GOTEST) -race -p 1 ./client $$($(GO) list ./integration/... | grep -v -e /api$$ -e /mutants$$) && exit $$others
+	$(GOTEST) -race -p 1 ./client $$($(GO) list ./integration/... ./integration/chaos/... | grep -v -e /api$$ -e /mutants$$) && exit $$others
 
 # This compiles the tests too, on every processor, which "go test -p 1" would not use.
 build-race:
 	CGO_ENABLED=1 $(GO) build -race -o '$(BINARY)-race' ./cmd/quire
-	CGO_ENABLED=1 $(GO) list -race -export -test -deps ./... >/dev/null
+	CGO_ENABLED=1 GOWORK='$(WORKSPACE)' $(GO) list -race -export -test -deps work >/dev/null
 
 test-python: need-thrift ## Test the Python example (needs Thrift's compiler and Python library)
 	@$(PYTHON) -c 'import thrift.transport.TSocket' 2>/dev/null || { \
@@ -126,7 +131,7 @@ test-compose: need-docker ## Test up, scaling and down, on a cluster of its own 
 	$(GOTEST) -tags compose ./integration/compose
 
 test-containers: image ## Test the harness that chaos uses (needs what chaos does)
-	$(GOTEST) -tags containers ./integration/chaos/internal/containers -image '$(IMAGE)'
+	GOWORK='$(WORKSPACE)' $(GOTEST) -tags containers ./integration/chaos/internal/containers -image '$(IMAGE)'
 
 test-overload: ## Flood a server whose memory is capped with misbehaving clients (needs Linux)
 	$(GOTEST) -tags overload ./integration/overload
@@ -138,14 +143,23 @@ test-monitoring: ## Check the metrics, alerts and dashboard with Prometheus (nee
 test-console: ## Test the console in a headless browser (needs Chromium)
 	$(GO) -C integration/console test -count=1 ./...
 
+KAFKA_PACKAGES := kcat python3-kafka python3-confluent-kafka python3-snappy python3-lz4 python3-zstandard rsyslog rsyslog-kafka iproute2
+
+# With no package named, go test prints the suites' counts even when they pass.
+test-kafka: ## Run Kafka clients and their own test suites (needs Linux, and Debian's packages of the clients)
+	@dpkg -s $(KAFKA_PACKAGES) >/dev/null 2>&1 || { echo 'this target needs: apt-get install $(KAFKA_PACKAGES)' >&2; exit 1; }
+	$(GO) -C integration/kafkaclients test -count=1 -vet=off -timeout 20m
+
 test-kubernetes: ## Check the Kubernetes manifests against the API's types
 	$(GO) -C deploy/check test -count=1 ./...
 
 # BENCH is a pattern of benchmarks, such as Throughput or 'Failover|Rebalance', and SYSTEMS one of the systems that take
-# turns, such as Quire. BASELINE is the path of another build of quire, which then takes turns too.
+# turns, such as Quire. BASELINE is the path of another build of quire, which then takes turns too. SCALE is the
+# fraction of their full sizes at which the Scale benchmarks run.
 bench: build ## Run ROUNDS of each benchmark that matches BENCH (needs Linux, and 35 GB of disk for all)
 	$(GO) -C integration/bench test -run '^$$' -bench '$(BENCH)' -timeout 0 -rounds $(ROUNDS) -systems '$(SYSTEMS)' \
-		-quire '$(abspath $(BINARY))' -baseline '$(abspath $(BASELINE))' -backlog $(BACKLOG) -chart '$(CURDIR)/bin/bench.svg'
+		-quire '$(abspath $(BINARY))' -baseline '$(abspath $(BASELINE))' -backlog $(BACKLOG) -scale $(SCALE) \
+		-chart '$(CURDIR)/bin/bench.svg'
 
 mutants: ## Break the product one way at a time, and check that a test catches each (MUTANTS=sample runs a few)
 	$(GO) test -count=1 -v -timeout 30m ./integration/mutants -mutants $(MUTANTS)
@@ -160,7 +174,7 @@ fuzz: ## Run each fuzz target for FUZZTIME
 
 vet: ## Run go vet
 	$(GO) vet -tags $(TAGS) ./...
-	set -e; for module in $(MODULES); do $(GO) -C $$module vet ./...; done
+	set -e; for module in $(MODULES); do $(GO) -C $$module vet -tags $(TAGS) ./...; done
 
 lint: ## Run golangci-lint, installing it into bin/ if need be
 	@set -e; export PATH="$(CURDIR)/bin:$$PATH"; \
@@ -170,7 +184,7 @@ lint: ## Run golangci-lint, installing it into bin/ if need be
 		hash -r; \
 	fi; \
 	golangci-lint run --build-tags $(TAGS) ./...; \
-	for module in $(MODULES); do (cd $$module && golangci-lint run ./...); done
+	for module in $(MODULES); do (cd $$module && golangci-lint run --build-tags $(TAGS) ./...); done
 
 check-tidy: ## Check that go.mod and go.sum are tidy
 	$(GO) mod tidy -diff

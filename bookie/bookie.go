@@ -35,6 +35,8 @@ const (
 	minSegmentSize       = 1 << 20
 	defaultRepairRate    = 32 << 20
 	defaultScrubInterval = 24 * time.Hour
+	// Three intervals between erasures, and their work, must fit in 30 minutes.
+	defaultEraseInterval = 5 * time.Minute
 )
 
 // Config says how to run a bookie. Dir and Metastore are required.
@@ -57,6 +59,8 @@ type Config struct {
 	RepairRate int64
 	// ScrubInterval is how often everything stored is read in search of damage; by default, every 24 hours.
 	ScrubInterval time.Duration
+	// EraseInterval is how often deleted entries are erased. Only tests change it from 0, the default.
+	EraseInterval time.Duration
 	// TLSDir holds the node's certificates, as made by "quire security init". Without it nothing is encrypted, and whoever
 	// reaches the port has full access.
 	TLSDir string
@@ -171,12 +175,13 @@ func (s *Server) open() (err error) {
 		return s.dirError(err)
 	}
 	s.journal, err = journal.Open(journal.Options{
-		FS:          s.cfg.Env.FS,
-		Dir:         s.cfg.Dir,
-		SegmentSize: s.cfg.SegmentSize,
-		MaxDisk:     s.cfg.MaxDisk,
-		Logger:      s.cfg.Logger,
-		OnSync:      s.metrics.observeSync,
+		FS:            s.cfg.Env.FS,
+		Dir:           s.cfg.Dir,
+		SegmentSize:   s.cfg.SegmentSize,
+		MaxDisk:       s.cfg.MaxDisk,
+		EraseInterval: cmp.Or(s.cfg.EraseInterval, defaultEraseInterval),
+		Logger:        s.cfg.Logger,
+		OnSync:        s.metrics.observeSync,
 	})
 	if err != nil {
 		return s.dirError(err)
@@ -197,7 +202,7 @@ func (s *Server) serve(ctx context.Context, server *rpcserver.Server) {
 	if s.err = s.member.maintain(ctx); s.err == nil {
 		s.member.leave(ctx)
 	}
-	if s.member.run.Load() != 0 && !s.member.recorded.Load() {
+	if s.member.run.Load() != 0 && (s.err != nil || !s.member.recorded.Load()) {
 		s.journal.Runs.Abandon()
 	}
 	s.stop()
@@ -232,7 +237,7 @@ func (s *Server) Ready() error {
 	if err := s.offline(); err != nil {
 		return err
 	}
-	if err := s.journal.ReadOnly(); err != nil {
+	if err := s.journal.ReadOnlyErr(); err != nil {
 		return fmt.Errorf("the bookie is %w", err)
 	}
 	if reason := s.member.duplicate.Load(); reason != nil {
@@ -248,7 +253,7 @@ func (s *Server) Ready() error {
 }
 
 // readOnly returns why the bookie takes no appends, or nil.
-func (s *Server) readOnly() error { return cmp.Or(s.journal.ReadOnly(), s.journal.Shortage()) }
+func (s *Server) readOnly() error { return cmp.Or(s.journal.ReadOnlyErr(), s.journal.Shortage()) }
 
 // offline returns why the bookie answers no calls, or nil.
 func (s *Server) offline() error {

@@ -63,7 +63,7 @@ struct AppendRequest {
 
 struct Refusal {
   /** The index of the entry in the request. */
-  1: i32 entry
+  1: i32 index
   2: BookieError error
 }
 

@@ -1,4 +1,4 @@
-package bookie
+package bookie_test
 
 import (
 	"bytes"
@@ -11,6 +11,8 @@ import (
 	"github.com/quire-mq/quire/internal/disk"
 	"github.com/quire-mq/quire/internal/disk/disktest"
 	"github.com/quire-mq/quire/internal/gen/bookieapi"
+	"github.com/quire-mq/quire/internal/testcluster/assembly"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 func lost(bounds ...int64) (ranges []*bookieapi.Range) {
@@ -30,10 +32,7 @@ func (b *testBookie) repair(ledger, stamp, length int64, lost []*bookieapi.Range
 // only one, soon after its start, which may be over before the damage is done.
 func (c *cluster) addScrubbing() *testBookie {
 	c.t.Helper()
-	d := disktest.New(1)
-	cfg := c.config(d)
-	cfg.ScrubInterval = time.Millisecond
-	return c.launch(d, cfg).ready()
+	return c.launch(disktest.New(1), func(cfg *assembly.Config) { cfg.Bookie.ScrubInterval = time.Millisecond }).ready()
 }
 
 // flipBit damages an entry in the first segment.
@@ -46,7 +45,7 @@ func (b *testBookie) flipBit(ledger, entry int64) {
 
 func (b *testBookie) wantDamaged(want ...int64) {
 	b.t.Helper()
-	if got := b.member.status(nil).Damaged; !slices.Equal(got, want) {
+	if got := b.Status().Damaged; !slices.Equal(got, want) {
 		b.t.Fatalf("reports damage in %v, want %v", got, want)
 	}
 }
@@ -90,7 +89,7 @@ func TestRepairReplacesWhatTheDiskFailsToRead(t *testing.T) {
 		}
 		return nil
 	})
-	eventually(t, "the scrub reports the ledger", func() bool { return len(target.member.status(nil).Damaged) > 0 })
+	testkit.Until(t, "the scrub reports the ledger", func() bool { return len(target.Status().Damaged) > 0 })
 	must(t, target.repair(1, 2, 40, nil, source.source()))
 	target.wantEntries(1, 40)
 	target.wantDamaged()
@@ -130,14 +129,13 @@ func TestCopyGoesOnPastLostEntriesDurably(t *testing.T) {
 
 func TestOnlyRepairsAreThrottled(t *testing.T) {
 	t.Parallel()
-	c, d := newCluster(t), disktest.New(1)
-	cfg := c.config(d)
-	cfg.RepairRate = 1
-	target, source := c.launch(d, cfg).ready(), c.add()
+	c := newCluster(t)
+	target := c.launch(disktest.New(1), func(cfg *assembly.Config) { cfg.Bookie.RepairRate = 1 }).ready()
+	source := c.add()
 	must(t, errors.Join(source.append(1, 1, 0, 10), source.append(1, 2, 0, 10)))
 	repaired := make(chan error)
 	go func() { repaired <- target.repair(1, 3, 10, nil, source.source()) }()
-	eventually(t, "the repair has begun", func() bool { _, err := target.read(1, 0, 1); return err == nil })
+	testkit.Until(t, "the repair has begun", func() bool { _, err := target.read(1, 0, 1); return err == nil })
 	must(t, target.copy(2, 4, 10, source.source()))
 	target.wantFence(1, 1, 1, true)
 	if must(t, target.Close()); <-repaired == nil {
@@ -150,9 +148,9 @@ func TestScrubReportsDamageUntilItIsRepaired(t *testing.T) {
 	c := newCluster(t)
 	target, source := c.addScrubbing(), c.add()
 	must(t, errors.Join(target.append(1, 1, 0, 5), source.append(1, 1, 0, 5)))
-	eventually(t, "a pass has ended", func() bool { return target.journal.Counts.ScrubPasses.Load() > 0 })
+	testkit.Until(t, "a pass has ended", func() bool { return target.Journal().Counts.ScrubPasses.Load() > 0 })
 	target.flipBit(1, 3)
-	eventually(t, "the damage is found", func() bool { return len(target.member.status(nil).Damaged) > 0 })
+	testkit.Until(t, "the damage is found", func() bool { return len(target.Status().Damaged) > 0 })
 	target.wantDamaged(1)
 	must(t, target.repair(1, 2, 5, nil, source.source()))
 	target.wantDamaged()

@@ -1,4 +1,4 @@
-package bookie
+package bookie_test
 
 import (
 	"bytes"
@@ -6,43 +6,33 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net"
 	"slices"
+	"sync/atomic"
 	"testing"
-	"time"
 
 	"go.uber.org/goleak"
 
-	"github.com/quire-mq/quire/internal/backoff"
+	"github.com/quire-mq/quire/bookie"
 	"github.com/quire-mq/quire/internal/disk/disktest"
 	"github.com/quire-mq/quire/internal/gen/bookieapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
-	"github.com/quire-mq/quire/internal/node"
 	"github.com/quire-mq/quire/internal/rpc"
 	"github.com/quire-mq/quire/internal/rpc/rpcserver"
-	"github.com/quire-mq/quire/metastore"
+	"github.com/quire-mq/quire/internal/testcluster"
+	"github.com/quire-mq/quire/internal/testcluster/assembly"
+	"github.com/quire-mq/quire/internal/testcluster/faultnet"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-const testDir = "/var/bookie"
+const testDir = "/bookie"
 
 func must(t *testing.T, err error) {
 	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
-func eventually(t *testing.T, what string, holds func() bool) {
-	t.Helper()
-	ctx, cancel := context.WithTimeout(t.Context(), 30*time.Second)
-	defer cancel()
-	for pause := new(backoff.Backoff); !holds(); {
-		if !pause.Wait(ctx) {
-			t.Fatalf("gave up waiting until %s", what)
-		}
-	}
+	testkit.Check(t, err)
 }
 
 func wantCode(t *testing.T, err error, want bookieapi.Code) {
@@ -52,56 +42,57 @@ func wantCode(t *testing.T, err error, want bookieapi.Code) {
 	}
 }
 
-// A cluster is a real metastore, and a caller of it and its bookies.
+// A cluster is a metastore node, and a caller of it and of the bookies that a test adds.
 type cluster struct {
-	t         *testing.T
-	metastore *metastore.Server
-	meta      *meta.Client
-	pool      *rpc.Pool
-	// relay is the address at which bookies reach the metastore.
-	relay string
+	*testcluster.Cluster
+	t    *testing.T
+	meta *meta.Client
+	pool *rpc.Pool
+	// relay is the host through which bookies reach the metastore.
+	relay *faultnet.Host
+	// extraBeats is added to the count in each heartbeat.
+	extraBeats atomic.Int64
 }
 
 func newCluster(t *testing.T) *cluster {
 	t.Helper()
-	server, err := metastore.Start(t.Context(), metastore.Config{Dir: t.TempDir(), ID: "m"})
-	must(t, err)
-	t.Cleanup(func() { _ = server.Close() })
-	pool := node.Env{}.NewPool()
-	t.Cleanup(pool.Close)
-	listener, addr, err := node.Env{}.WithDefaults().Bind(t.Context(), "", "")
-	must(t, err)
-	client := meta.NewClient(pool, []string{server.Addr()}, "")
+	c := &cluster{t: t}
+	c.Cluster = testcluster.Start(t, testcluster.Config{Bookies: testcluster.None, Brokers: testcluster.None})
+	c.pool, c.relay = c.NewPool(), c.NewHost()
+	c.meta = c.MetaClient(c.pool)
+	listener := testkit.Must(c.relay.NewProcess().Listen(t.Context(), "", ""))(t)
 	relaying := rpcserver.Serve(listener, rpcserver.Config{
-		Processor: metaapi.NewMetastoreProcessor(relay{client: client}),
+		Processor: metaapi.NewMetastoreProcessor(relay{client: c.meta, extraBeats: &c.extraBeats}),
 		Logger:    slog.New(slog.DiscardHandler),
 	})
 	t.Cleanup(relaying.Close)
-	return &cluster{t, server, client, pool, addr}
+	return c
 }
 
 // A relay passes on the calls that a bookie makes, but leaves its last ledger out of its heartbeats.
 // These tests make up ledger ids, and a metastore that hears of one stops as having gone back in time.
 type relay struct {
 	metaapi.Metastore
-	client *meta.Client
+	client     *meta.Client
+	extraBeats *atomic.Int64
 }
 
 func (r relay) Standing(ctx context.Context, cluster, id string) (*metaapi.ClusterInfo, error) {
-	return meta.Call(ctx, r.client, func(api *metaapi.MetastoreClient, _ string) (*metaapi.ClusterInfo, error) {
+	return meta.CallLeader(ctx, r.client, func(api *metaapi.MetastoreClient, _ string) (*metaapi.ClusterInfo, error) {
 		return api.Standing(ctx, cluster, id)
 	})
 }
 
 func (r relay) Watch(ctx context.Context, cluster string, after int64, waitMs int32) (*metaapi.Update, error) {
-	return meta.Call(ctx, r.client, func(api *metaapi.MetastoreClient, _ string) (*metaapi.Update, error) {
+	return meta.CallLeader(ctx, r.client, func(api *metaapi.MetastoreClient, _ string) (*metaapi.Update, error) {
 		return api.Watch(ctx, cluster, after, waitMs)
 	})
 }
 
 func (r relay) Heartbeat(ctx context.Context, cluster string, beat *metaapi.Heartbeat) (*metaapi.HeartbeatResponse, error) {
 	beat.LastLedger = 0
-	return meta.Call(ctx, r.client, func(api *metaapi.MetastoreClient, _ string) (*metaapi.HeartbeatResponse, error) {
+	beat.Count.Sent += r.extraBeats.Load()
+	return meta.CallLeader(ctx, r.client, func(api *metaapi.MetastoreClient, _ string) (*metaapi.HeartbeatResponse, error) {
 		return api.Heartbeat(ctx, cluster, beat)
 	})
 }
@@ -115,35 +106,58 @@ func (c *cluster) record(b *testBookie) *metaapi.Node {
 }
 
 type testBookie struct {
-	*Server
+	*bookie.Server
 	t    *testing.T
+	id   string
 	pool *rpc.Pool
 	disk *disktest.Disk
 }
 
-func (c *cluster) config(d *disktest.Disk) Config {
-	return Config{Dir: testDir, Metastore: []string{c.relay}, SegmentSize: minSegmentSize, Env: node.Env{FS: d.Mount()}}
+// redirect has a node dial one address in place of another.
+func redirect(cfg *assembly.Config, from, to string) {
+	dial := cfg.Env.Dial
+	cfg.Env.Dial = func(ctx context.Context, network, addr string) (net.Conn, error) {
+		if addr == from {
+			addr = to
+		}
+		return dial(ctx, network, addr)
+	}
 }
 
-// launch does not wait for the bookie to join.
-func (c *cluster) launch(d *disktest.Disk, cfg Config) *testBookie {
+// launch starts a bookie on a new host, and does not wait for it to join. configure may be nil.
+func (c *cluster) launch(d *disktest.Disk, configure func(*assembly.Config)) *testBookie {
 	c.t.Helper()
-	server, err := Start(c.t.Context(), cfg)
-	must(c.t, err)
-	c.t.Cleanup(func() { _ = server.Close() })
-	return &testBookie{server, c.t, c.pool, d}
+	return c.launchOn(c.NewBookie(), d, configure)
+}
+
+func (c *cluster) launchOn(n *testcluster.Node, d *disktest.Disk, configure func(*assembly.Config)) *testBookie {
+	c.t.Helper()
+	n.Dir, n.Disk = testDir, d
+	n.Configure = func(cfg *assembly.Config) {
+		redirect(cfg, c.Metastores[0].Addr(), c.relay.Addr())
+		if configure != nil {
+			configure(cfg)
+		}
+	}
+	server := n.Start().Server().(*bookie.Server)
+	// Many tests break their bookie, so the cluster is not left to expect a clean stop.
+	c.t.Cleanup(func() {
+		_ = server.Close()
+		_ = n.AwaitExit()
+	})
+	return &testBookie{server, c.t, server.ID(), c.pool, d}
 }
 
 func (c *cluster) start(d *disktest.Disk) *testBookie {
 	c.t.Helper()
-	return c.launch(d, c.config(d)).ready()
+	return c.launch(d, nil).ready()
 }
 
 func (c *cluster) add() *testBookie { return c.start(disktest.New(1)) }
 
 func (b *testBookie) ready() *testBookie {
 	b.t.Helper()
-	eventually(b.t, "the bookie is ready", func() bool { return b.Ready() == nil })
+	testkit.Until(b.t, "the bookie is ready", func() bool { return b.Ready() == nil })
 	return b
 }
 
@@ -215,24 +229,11 @@ func (b *testBookie) wantEntries(ledger, length int64) {
 
 // propose applies a command, and returns its result or its refusal.
 func (c *cluster) propose(command metaapi.Command) (int64, error) {
-	outcomes, err := meta.Call(c.t.Context(), c.meta, func(api *metaapi.MetastoreClient, cluster string) (*metaapi.Outcomes, error) {
-		return api.Propose(c.t.Context(), cluster, []*metaapi.Command{&command})
-	})
-	must(c.t, err)
-	if refusal := outcomes.Outcomes[0].Refusal; refusal != nil {
-		return 0, refusal
+	outcome := c.Propose(&command)
+	if outcome.Refusal != nil {
+		return 0, outcome.Refusal
 	}
-	return outcomes.Outcomes[0].Value, nil
-}
-
-func (c *cluster) state() *meta.State {
-	update, err := meta.Call(c.t.Context(), c.meta, func(api *metaapi.MetastoreClient, cluster string) (*metaapi.Update, error) {
-		return api.Watch(c.t.Context(), cluster, 0, 0)
-	})
-	must(c.t, err)
-	state := meta.NewState()
-	state.Merge(update)
-	return state
+	return outcome.Value, nil
 }
 
 // openLedger plays a broker, for long enough to open a ledger of a new topic.
@@ -241,11 +242,9 @@ func (c *cluster) openLedger() (topic, ledger int64) {
 		Topic: &metaapi.Topic{Name: "t", Partitions: 1, Replicas: 1, Quorum: 1, MaxMessageBytes: 1 << 20},
 	}})
 	must(c.t, err)
-	broker := &metaapi.Node{ID: "broker", Role: metaapi.Role_BROKER, Address: c.metastore.Addr(), Format: node.Format}
-	eventually(c.t, "a ledger is open", func() bool {
-		_, err := c.meta.Heartbeat(c.t.Context(), func() *metaapi.Heartbeat { return &metaapi.Heartbeat{Node: broker} })
-		must(c.t, err)
-		claim := &metaapi.Claim{Topic: topic, Epoch: c.state().Partition(meta.PartitionKey{Topic: topic}).Epoch}
+	defer c.JoinAs(testcluster.FakeRecord(metaapi.Role_BROKER, "broker"))()
+	testkit.Until(c.t, "a ledger is open", func() bool {
+		claim := &metaapi.Claim{Topic: topic, Epoch: c.State().Partition(meta.PartitionKey{Topic: topic}).Epoch}
 		ledger, err = c.propose(metaapi.Command{OpenLedger: &metaapi.OpenLedger{Claim: claim, OffsetLimit: 100}})
 		return err == nil
 	})

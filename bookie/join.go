@@ -8,9 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"maps"
 	"path/filepath"
-	"slices"
 	"syscall"
 	"time"
 
@@ -36,7 +34,7 @@ func (m *membership) join(ctx context.Context) (*rollbackCheck, error) {
 	if err != nil {
 		return nil, err
 	}
-	check := &rollbackCheck{Server: m.Server, state: meta.NewState(), pending: make(map[int64]bool)}
+	check := &rollbackCheck{Server: m.Server, state: meta.NewState()}
 	// A bookie that the metastore has no record of has nothing to check.
 	for info.Node != nil && check.state.Version() < info.Version {
 		if err := check.refresh(ctx); err != nil {
@@ -129,7 +127,7 @@ type rollbackCheck struct {
 	state *meta.State
 	// pending has the ledgers whose copy here is still to be checked. A copy that is not yet recorded as whole may become
 	// so because of what an earlier run confirmed, as when the ledger's writer closes it.
-	pending map[int64]bool
+	pending []int64
 }
 
 // begin checks all that it can at once, before the run serves any call.
@@ -144,45 +142,54 @@ func (c *rollbackCheck) begin(run int64) {
 		return
 	}
 	for l := range c.state.Ledgers() {
-		if c.ownCopy(l) != nil {
-			c.pending[l.ID] = true
+		if !c.check(l) {
+			return
 		}
 	}
-	c.checkPending()
 }
 
 // finish follows the metadata until every copy has been checked, or ctx ends.
 func (c *rollbackCheck) finish(ctx context.Context) {
 	for len(c.pending) > 0 && backoff.Sleep(ctx, meta.HeartbeatInterval) {
-		if c.refresh(ctx) == nil {
+		checked := c.state.Version()
+		if c.refresh(ctx) == nil && c.state.Version() != checked {
 			c.checkPending()
 		}
 	}
 }
 
 func (c *rollbackCheck) refresh(ctx context.Context) error {
-	update, err := meta.Call(ctx, c.meta, func(api *metaapi.MetastoreClient, cluster string) (*metaapi.Update, error) {
-		return api.Watch(ctx, cluster, c.state.Version(), int32(meta.HeartbeatInterval.Milliseconds()))
-	})
-	if err == nil {
+	update, all, err := c.meta.Watch(ctx, c.state.Version(), meta.HeartbeatInterval)
+	if all != nil {
+		c.state = all
+	} else if err == nil {
 		c.state.Merge(update)
 	}
 	return err
 }
 
 func (c *rollbackCheck) checkPending() {
-	for _, id := range slices.Sorted(maps.Keys(c.pending)) {
-		l := c.state.Ledger(id)
-		own := c.ownCopy(l)
-		if own != nil && !own.Whole {
-			continue
-		}
-		if own != nil && c.diskIsBehind(l, own) {
-			c.rolledBack("ledger", id)
+	ids := c.pending
+	c.pending = nil
+	for _, id := range ids {
+		if !c.check(c.state.Ledger(id)) {
 			return
 		}
-		delete(c.pending, id)
 	}
+}
+
+// check compares a ledger with the disk, or leaves it pending. It reports false if the disk has been rolled back. The
+// ledger may be nil.
+func (c *rollbackCheck) check(l *metaapi.Ledger) bool {
+	switch own := c.ownCopy(l); {
+	case own == nil:
+	case !own.Whole:
+		c.pending = append(c.pending, l.ID)
+	case c.diskIsBehind(l, own):
+		c.rolledBack("ledger", l.ID)
+		return false
+	}
+	return true
 }
 
 // ownCopy returns the record of this bookie's copy of a ledger, or nil. The ledger may be nil.
@@ -190,10 +197,7 @@ func (c *rollbackCheck) ownCopy(l *metaapi.Ledger) *metaapi.Copy {
 	if l == nil {
 		return nil
 	}
-	if i := slices.IndexFunc(l.Copies, func(held *metaapi.Copy) bool { return held.Bookie == c.id }); i >= 0 {
-		return l.Copies[i]
-	}
-	return nil
+	return meta.CopyOn(l, c.id)
 }
 
 // diskIsBehind reports whether the disk has less of a ledger than a whole copy should.
@@ -211,10 +215,10 @@ func (c *rollbackCheck) diskIsBehind(l *metaapi.Ledger, own *metaapi.Copy) bool 
 	return stored.Length < length || tombstone != nil && stored.Stamp < tombstone.Stamp
 }
 
-// rolledBack ends the check. The next heartbeat has the controller verify and repair every copy.
+// rolledBack ends the check. The next heartbeat makes the controller verify and repair every copy.
 func (c *rollbackCheck) rolledBack(evidence ...any) {
 	c.cfg.Logger.Warn("the disk is older than the metastore knows it to be; unsure of all earlier runs", evidence...)
-	clear(c.pending)
+	c.pending = nil
 	_ = c.journal.Runs.NoteRollback() // The journal logs a failure, and stays unsure all the same.
 }
 

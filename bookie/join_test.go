@@ -1,16 +1,17 @@
-package bookie
+package bookie_test
 
 import (
-	"context"
 	"errors"
-	"net"
 	"strings"
 	"testing"
 
+	"github.com/quire-mq/quire/bookie"
 	"github.com/quire-mq/quire/internal/disk"
 	"github.com/quire-mq/quire/internal/disk/disktest"
 	"github.com/quire-mq/quire/internal/gen/bookieapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/testcluster/assembly"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 func TestDiskPutBackToAnEarlierStateIsUnsure(t *testing.T) {
@@ -41,25 +42,17 @@ func TestDiskPutBackToAnEarlierStateIsUnsure(t *testing.T) {
 func TestBookieWaitsForTheMetastoreOnlyUntilItHasARun(t *testing.T) {
 	t.Parallel()
 	c := newCluster(t)
-	d, reachable := disktest.New(1), make(chan struct{})
-	cfg := c.config(d)
-	cfg.Env.Dial = func(ctx context.Context, network, addr string) (net.Conn, error) {
-		select {
-		case <-reachable:
-			return new(net.Dialer).DialContext(ctx, network, addr)
-		default:
-			return nil, errors.New("the link is cut")
-		}
-	}
-	b := c.launch(d, cfg)
+	n := c.NewBookie()
+	c.Net.Cut(n.Host, c.relay)
+	b := c.launchOn(n, disktest.New(1), nil)
 	wantCode(t, b.append(1, 1, 0, 1), bookieapi.Code_UNAVAILABLE)
 	if b.Ready() == nil {
 		t.Error("ready without a run")
 	}
-	close(reachable)
+	c.Net.Heal()
 	b.ready()
 
-	must(t, c.metastore.Close())
+	c.Metastores[0].Stop()
 	must(t, b.append(1, 1, 0, 1))
 	must(t, b.Ready())
 	must(t, b.Close())
@@ -70,7 +63,7 @@ func TestAnotherClustersDirectoryIsFatal(t *testing.T) {
 	b := newCluster(t).add()
 	must(t, b.Close())
 	other := newCluster(t)
-	b = other.launch(b.disk, other.config(b.disk))
+	b = other.launch(b.disk, nil)
 	<-b.Done()
 	if err := b.Close(); err == nil || !strings.Contains(err.Error(), testDir+": belongs to another cluster") {
 		t.Errorf("got %v", err)
@@ -84,27 +77,21 @@ func TestProbeOfItsOwnAddressAfterACrashDoesNotMakeABookieReady(t *testing.T) {
 	b := c.add()
 	record := c.record(b)
 	b.cutPower()
-	stale, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0")
+	// The stale address takes connections, and never answers.
+	stale, err := c.NewHost().NewProcess().Listen(t.Context(), "", "")
 	must(t, err)
 	defer func() { _ = stale.Close() }()
-	own, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0")
-	must(t, err)
 	// The last run is recorded at the stale address, and not as leaving.
 	record.Run, record.Address = record.Run+1, stale.Addr().String()
 	_, err = c.meta.Heartbeat(t.Context(), func() *metaapi.Heartbeat { return &metaapi.Heartbeat{Node: record} })
 	must(t, err)
 
-	cfg := c.config(b.disk)
-	cfg.Advertise = record.Address
-	cfg.Env.Listen = func(context.Context, string, string) (net.Listener, error) { return own, nil }
-	cfg.Env.Dial = func(ctx context.Context, network, addr string) (net.Conn, error) {
-		if addr == cfg.Advertise {
-			addr = own.Addr().String()
-		}
-		return new(net.Dialer).DialContext(ctx, network, addr)
-	}
-	b = c.launch(b.disk, cfg)
-	eventually(t, "the bookie has joined", func() bool { return !errors.Is(b.Ready(), errJoining) })
+	n := c.NewBookie()
+	b = c.launchOn(n, b.disk, func(cfg *assembly.Config) {
+		cfg.Bookie.Advertise = record.Address
+		redirect(cfg, record.Address, n.Addr())
+	})
+	testkit.Until(t, "the bookie has joined", func() bool { return !errors.Is(b.Ready(), bookie.ErrJoining) })
 	if err := b.Ready(); err == nil || !strings.Contains(err.Error(), "has not yet reached") {
 		t.Fatalf("no other node can reach the bookie, and it says %v", err)
 	}

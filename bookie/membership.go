@@ -115,8 +115,8 @@ func (m *membership) status(deleted []*metaapi.Tombstone) *metaapi.Heartbeat {
 	}
 	if err := m.readOnly(); err != nil {
 		self.ReadOnly = strings.TrimPrefix(err.Error(), journal.ErrReadOnly.Error()+": ")
-	} else if m.journal.Hung(hungTime) {
-		self.ReadOnly = fmt.Sprintf("its disk has not finished a write in %v", hungTime)
+	} else if limit := m.cfg.Env.Speedup.ShortenInTests(hungTime); m.journal.Hung(limit) {
+		self.ReadOnly = fmt.Sprintf("its disk has not finished a write in %v", limit)
 	}
 	if err := m.journal.Offline(); err != nil {
 		self.Offline = err.Error()

@@ -69,6 +69,7 @@ func (m *metrics) register(registry prometheus.Registerer, s *Server) error {
 	for _, c := range []prometheus.Collector{
 		m.requests, m.syncTime, m.written, m.appended, m.copied, m.repaired, m.readBytes, m.damagedReads, m.failedReads,
 		total("compacted_bytes_total", "Bytes that compaction has rewritten.", &counts.CompactedBytes),
+		total("erased_bytes_total", "Bytes that erasure has overwritten with zeros.", &counts.ErasedBytes),
 		total("freed_segments_total", "Segments freed.", &counts.FreedSegments),
 		total("scrubbed_bytes_total", "Bytes that the scrub has read.", &counts.ScrubbedBytes),
 		total("scrubs_total", "Passes that the scrub has finished.", &counts.ScrubPasses),

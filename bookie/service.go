@@ -32,10 +32,10 @@ func (s service) Append(ctx context.Context, req *bookieapi.AppendRequest) ([]*b
 		syncWithin := time.Duration(e.SyncWithinMs) * time.Millisecond
 		entries[i] = journal.Entry{Ledger: e.Ledger, ID: e.ID, Data: e.Data, SyncWithin: syncWithin}
 	}
-	commit, refused, err := s.journal.Append(ctx, entries)
+	completion, refused, err := s.journal.Append(ctx, entries)
 	rpcserver.AllowNextRequest(ctx) // The entries are copied and in order, so the connection's next call may begin.
 	if err == nil {
-		err = commit.Wait(ctx) //mutant:sync-before-confirm
+		err = completion.Wait(ctx) //mutant:sync-before-confirm
 	}
 	if err != nil {
 		return nil, toBookieError(err)
@@ -43,7 +43,7 @@ func (s service) Append(ctx context.Context, req *bookieapi.AppendRequest) ([]*b
 	s.metrics.appended.Add(float64(len(entries) - len(refused)))
 	refusals := make([]*bookieapi.Refusal, len(refused))
 	for i, r := range refused {
-		refusals[i] = &bookieapi.Refusal{Entry: int32(r.Index), Error: toBookieError(r.Err)}
+		refusals[i] = &bookieapi.Refusal{Index: int32(r.Index), Error: toBookieError(r.Err)}
 	}
 	return refusals, nil
 }
@@ -76,12 +76,15 @@ func (s service) Probe(_ context.Context, bookie string, ledgers []int64) ([]int
 	return s.journal.Fenced(ledgers), nil
 }
 
-func (s service) Read(_ context.Context, req *bookieapi.ReadRequest) ([][]byte, error) {
+func (s service) Read(ctx context.Context, req *bookieapi.ReadRequest) ([][]byte, error) {
 	if err := checkRequest(s, req); err != nil {
 		return nil, err
 	}
-	entries, err := s.journal.Read(req.Ledger, req.First, req.Limit, int(req.MaxBytes))
-	if err != nil {
+	reserve := func(bytes int) error { return rpcserver.ReserveReply(ctx, bytes) }
+	entries, err := s.journal.ReadReserving(req.Ledger, req.First, req.Limit, int(req.MaxBytes), reserve)
+	if errors.Is(err, context.Canceled) {
+		return nil, toBookieError(err)
+	} else if err != nil {
 		refused := toBookieError(err)
 		refused.DiskFailed = refused.Code == bookieapi.Code_UNAVAILABLE && !disk.IsExhausted(err)
 		s.metrics.countFailedRead(refused.Code)
@@ -95,7 +98,7 @@ func (s service) ListLedgers(_ context.Context, bookie string, era, after int64)
 	if err := s.checkServing(bookie); err != nil {
 		return nil, err
 	}
-	_ = s.journal.Runs.EnterEra(era) // The journal logs a failure, and keeps to the era all the same.
+	_ = s.journal.Runs.EnterEra(era) // The journal logs a failure, and enforces the era all the same.
 	ids := slices.DeleteFunc(s.journal.Ledgers(), func(id int64) bool { return id <= after || meta.Era(id) >= era })
 	return ids[:min(len(ids), maxListedLedgers)], nil
 }
@@ -118,7 +121,7 @@ func (s service) checkServing(bookie string) error {
 		return refuse(bookieapi.Code_WRONG_BOOKIE, "%s is bookie %s, not %.64q", s.addr, s.id, bookie)
 	}
 	if s.member.run.Load() == 0 {
-		// The call may be the bookie's own probe for a duplicate, which does not show that others can reach it.
+		// reached stays unset: this may be the call that a joining bookie makes to its address to find a duplicate.
 		return toBookieError(errJoining)
 	}
 	if !s.member.reached.Load() {

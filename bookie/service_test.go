@@ -1,4 +1,4 @@
-package bookie
+package bookie_test
 
 import (
 	"slices"
@@ -9,6 +9,7 @@ import (
 
 	"github.com/quire-mq/quire/internal/disk/disktest"
 	"github.com/quire-mq/quire/internal/gen/bookieapi"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 func TestPipelinedAppendsAndAFenceTakeEffectInOrder(t *testing.T) {
@@ -62,7 +63,7 @@ func TestBadRequestsAreRefusedByKind(t *testing.T) {
 	wantCode(t, err, bookieapi.Code_INVALID)
 
 	// A generated client cannot leave its argument out.
-	s := service{b.Server}
+	s := b.Service()
 	_, appendErr := s.Append(t.Context(), nil)
 	_, fenceErr := s.Fence(t.Context(), nil)
 	_, readErr := s.Read(t.Context(), nil)
@@ -88,7 +89,7 @@ func TestFailedSyncMakesTheBookieReadOnlyAndItSaysSo(t *testing.T) {
 	if b.Ready() == nil {
 		t.Error("the bookie is still ready")
 	}
-	eventually(t, "the metastore has the reason", func() bool { return strings.Contains(c.record(b).ReadOnly, syscall.EIO.Error()) })
+	testkit.Until(t, "the metastore has the reason", func() bool { return strings.Contains(c.record(b).ReadOnly, syscall.EIO.Error()) })
 
 	b.disk.Inject(func(disktest.Op) error { return syscall.EIO })
 	_, err := b.read(1, 0, 1)

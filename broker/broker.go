@@ -2,14 +2,15 @@
 //
 // A broker stores nothing. It owns partitions for an epoch at a time, writes
 // their batches to bookies, and forwards calls for the partitions of others.
-// broker.thrift defines its protocol.
+// broker.thrift defines its protocol, and it speaks Kafka's on the same port.
 //
 // A call goes down through these packages of broker/internal, and so do imports:
 //
-//	thriftapi, console     decode a protocol's calls, and encode the replies
+//	thriftapi, kafka,      decode a protocol's calls, and encode the replies
+//	console
 //	access                 checks rights and rates
 //	topics, group, queue,  do what the call asks
-//	cluster, tokens
+//	txn, cluster, tokens
 //	messages               writes and reads partitions, for clients and for those services
 //	route                  serves it here, or forwards it to the owner
 //	catalog                looks names up in the metadata, and changes it
@@ -37,6 +38,7 @@ import (
 	"github.com/quire-mq/quire/broker/internal/cluster"
 	"github.com/quire-mq/quire/broker/internal/console"
 	"github.com/quire-mq/quire/broker/internal/group"
+	"github.com/quire-mq/quire/broker/internal/kafka"
 	"github.com/quire-mq/quire/broker/internal/messages"
 	"github.com/quire-mq/quire/broker/internal/partition"
 	"github.com/quire-mq/quire/broker/internal/queue"
@@ -44,13 +46,18 @@ import (
 	"github.com/quire-mq/quire/broker/internal/thriftapi"
 	"github.com/quire-mq/quire/broker/internal/tokens"
 	"github.com/quire-mq/quire/broker/internal/topics"
+	"github.com/quire-mq/quire/broker/internal/txn"
 	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/node"
 	"github.com/quire-mq/quire/internal/rpc"
 	"github.com/quire-mq/quire/internal/rpc/rpcserver"
+	"github.com/quire-mq/quire/internal/telemetry"
 	"github.com/quire-mq/quire/ledger"
 )
+
+// DefaultMaxConnections is enough for 12,288 programs that each have one reader, worker, consumer or producer.
+const DefaultMaxConnections = 24_576
 
 const (
 	cacheBytes = 32 << 20
@@ -64,20 +71,28 @@ type Config struct {
 	Listen string
 	// Advertise is the address that others use for it; by default Listen's.
 	Advertise string
+	// KafkaAdvertise is the address that Kafka clients are given; by default Advertise. Brokers that have the same one are
+	// one broker to those clients, and forward among themselves.
+	KafkaAdvertise string
 	// Metastore holds the addresses of one or more metastore nodes.
 	Metastore []string
 
 	// DefaultReplicas is for topics that are created here and do not say; by default 3.
 	DefaultReplicas int
+	// AutoCreateTopics creates a missing topic when a Kafka client asks for it.
+	AutoCreateTopics bool
 	// LedgerSize is the size in bytes at which a ledger is rolled; by default
 	// twice its bookies' segment size, and at most 128 MiB.
 	LedgerSize int64
-	// LedgerAge is how long after its first message a ledger is rolled; by default an hour.
+	// LedgerAge is how long after its first message a ledger is rolled, if that is sooner than an eighth of its topic's
+	// retention. By default there is no such limit.
 	LedgerAge time.Duration
-	// RecoveryWait is how long a takeover waits for a bookie that is down, if another of the
-	// ledger's bookies has crashed too; by default 30 seconds. It then goes on with a gap.
+	// CompactedKeys bounds the keys that one pass of compaction remembers. Only tests change it from 0, the default.
+	CompactedKeys int
+	// RecoveryWait is how long a takeover waits for a bookie that is down, if another of the ledger's bookies has
+	// crashed too. It then goes on with a gap. By default it waits until the bookie is back or has been forgotten.
 	RecoveryWait time.Duration
-	// MaxConnections is how many connections are served before more are refused; by default 4,096.
+	// MaxConnections is how many connections are served before more are refused; by default DefaultMaxConnections.
 	MaxConnections int
 
 	// TLSDir holds the node's certificates, as made by "quire security init". Without
@@ -104,6 +119,11 @@ func (c Config) check() error {
 	case c.RecoveryWait < 0:
 		return errors.New("the recovery wait cannot be negative")
 	}
+	if c.KafkaAdvertise != "" {
+		if err := node.CheckAddress(c.KafkaAdvertise); err != nil {
+			return fmt.Errorf("the Kafka %w", err)
+		}
+	}
 	for _, addr := range c.Metastore {
 		if err := node.CheckAddress(addr); err != nil {
 			return fmt.Errorf("metastore %w", err)
@@ -114,20 +134,21 @@ func (c Config) check() error {
 
 // A Server is a running broker.
 type Server struct {
-	id, addr string
-	logger   *slog.Logger
-	env      node.Env
-	clock    *clock.Clock
+	id, addr, kafkaAddr string
+	logger              *slog.Logger
+	env                 node.Env
+	clock               *clock.Clock
 
-	pool       *rpc.Pool
-	metastore  *meta.Client
-	mirror     *meta.Mirror
-	ledgers    *ledger.Client
-	partitions *partition.Set
-	services   access.Services
-	auth       *access.Authenticator
-	thrift     *rpcserver.Server
-	console    *console.Console
+	pool        *rpc.Pool
+	metastore   *meta.Client
+	mirror      *meta.Mirror
+	ledgers     *ledger.Client
+	partitions  *partition.Set
+	services    access.Services
+	auth        *access.Authenticator
+	revocations *access.Revocations
+	thrift      *rpcserver.Server
+	console     *console.Console
 
 	registered, leaving atomic.Bool
 	handOverOnce        sync.Once
@@ -154,37 +175,46 @@ func Start(ctx context.Context, cfg Config) (*Server, error) {
 	}
 	s := &Server{
 		id: node.NewID(), addr: addr, logger: logger, env: env.WithDefaults(), pool: env.NewPool(),
-		done: make(chan struct{}),
+		kafkaAddr: cmp.Or(cfg.KafkaAdvertise, addr), done: make(chan struct{}),
 	}
 	s.clock = clock.New(s.env.WallClock, logger)
 	s.metastore = meta.NewClient(s.pool, cfg.Metastore, "").WithSpeedup(env.Speedup)
 	s.mirror = meta.NewMirror(s.metastore)
-	s.ledgers = ledger.NewClient(env, s.mirror, cmp.Or(cfg.RecoveryWait, 30*time.Second))
+	s.ledgers = ledger.NewClient(env, s.mirror, cfg.RecoveryWait)
 	s.partitions = partition.NewSet(&partition.Config{
-		Broker:       s.id,
-		Mirror:       s.mirror,
-		Ledgers:      s.ledgers,
-		Cache:        cache.New(cacheBytes),
-		Clock:        s.clock,
-		AppendBudget: semaphore.NewWeighted(appendBytes),
-		Metrics:      partition.NewMetrics(cfg.Metrics, s.ledgers),
-		Logger:       logger,
-		LedgerSize:   cfg.LedgerSize,
-		LedgerAge:    cmp.Or(cfg.LedgerAge, time.Hour),
+		Broker:        s.id,
+		Mirror:        s.mirror,
+		Ledgers:       s.ledgers,
+		Cache:         cache.New(cacheBytes),
+		Clock:         s.clock,
+		AppendBudget:  semaphore.NewWeighted(appendBytes),
+		Metrics:       partition.NewMetrics(cfg.Metrics, s.ledgers),
+		Logger:        logger,
+		LedgerSize:    cfg.LedgerSize,
+		LedgerAge:     cfg.LedgerAge,
+		CompactedKeys: cfg.CompactedKeys,
+		MaxLedgers:    s.env.Capacity.Ledgers,
 	})
-	s.auth = access.NewAuthenticator(s.mirror, env.Trust, logger, cfg.Metrics)
+	s.revocations = access.NewRevocations(s.mirror, env.Speedup)
+	s.auth = access.NewAuthenticator(s.revocations, env.Trust, logger, cfg.Metrics)
 	s.services = s.newServices(cfg)
 	s.registerCollectors(cfg.Metrics)
 
 	// Each protocol is an adapter in front of the one guard.
 	guard := access.NewGuard(s.auth, s.services)
+	timer := telemetry.NewRequestTimer("quire_broker_")
 	s.console = console.New(guard, s.mirror, s.clock, s.partitions.Gaps)
+	kafkaAdapter := kafka.New(kafka.Config{
+		Guard: guard, Mirror: s.mirror, Broker: s.id, Secure: env.Trust != nil, AutoCreateTopics: cfg.AutoCreateTopics,
+		DefaultReplicas: s.services.Topics.DefaultReplicas, Timer: timer, Metrics: cfg.Metrics, Logger: logger,
+	})
 	s.thrift = rpcserver.Serve(listener, rpcserver.Config{
-		Processor:      thriftapi.NewProcessor(guard, cfg.Metrics),
+		Processor:      thriftapi.NewProcessor(guard, timer, cfg.Metrics),
+		Other:          kafkaAdapter.Accept,
 		Ordered:        thriftapi.Ordered(),
 		Bulky:          thriftapi.Bulky(),
 		TLS:            env.Trust.AcceptAll(),
-		MaxConnections: cfg.MaxConnections,
+		MaxConnections: cmp.Or(cfg.MaxConnections, DefaultMaxConnections),
 		Metrics:        prometheus.WrapRegistererWithPrefix("quire_broker_", cfg.Metrics),
 		Logger:         logger,
 	})
@@ -198,21 +228,25 @@ func (s *Server) newServices(cfg Config) access.Services {
 	messageService := &messages.Service{
 		Mirror: s.mirror, Clock: s.clock, Router: router, Partitions: s.partitions, CanSee: s.auth.CanSee,
 	}
+	groups := &group.Service{
+		Mirror: s.mirror, Clock: s.clock, Router: router, Partitions: s.partitions, Messages: messageService,
+		Broker: s.id, Address: s.addr, Logger: s.logger, Metrics: group.NewMetrics(cfg.Metrics),
+	}
 	return access.Services{
 		Messages: messageService,
 		Topics: &topics.Service{
 			Mirror: s.mirror, Clock: s.clock, Router: router, Partitions: s.partitions, Messages: messageService,
 			DefaultReplicas: int32(cmp.Or(cfg.DefaultReplicas, 3)),
 		},
-		Groups: &group.Service{
-			Mirror: s.mirror, Clock: s.clock, Router: router, Partitions: s.partitions, Messages: messageService,
-			Broker: s.id, Address: s.addr, Logger: s.logger, Metrics: group.NewMetrics(cfg.Metrics),
-		},
+		Groups: groups,
 		Queues: &queue.Service{
 			Mirror: s.mirror, Clock: s.clock, Router: router, Messages: messageService, Broker: s.id, Logger: s.logger,
+			Metrics: queue.NewMetrics(cfg.Metrics),
 		},
 		Cluster: &cluster.Service{Mirror: s.mirror, Metastore: s.metastore, Router: router},
 		Tokens:  &tokens.Service{Mirror: s.mirror, Router: router, Bookies: s.pool},
+
+		Transactions: &txn.Service{Mirror: s.mirror, Clock: s.clock, Groups: groups},
 	}
 }
 
@@ -230,7 +264,7 @@ func (s *Server) registerCollectors(registerer prometheus.Registerer) {
 		}
 		return 0
 	})
-	registerer.MustRegister(reachable, s.partitions.Collector(), backlog.QueueCollector{Queues: s.services.Queues},
+	registerer.MustRegister(reachable, s.partitions.Collector(), &backlog.QueueCollector{Queues: s.services.Queues},
 		&backlog.GroupCollector{Mirror: s.mirror, Clock: s.clock, Partitions: s.partitions})
 }
 
@@ -246,6 +280,7 @@ func (s *Server) run(ctx context.Context) {
 	// Closing the pool ends the forwarded calls, whose handlers the Thrift server would wait for.
 	s.pool.Close()
 	s.thrift.Close()
+	s.services.Cluster.Close()
 	s.ledgers.Close()
 }
 
@@ -256,8 +291,8 @@ func (s *Server) Console() http.Handler { return s.console }
 // Addr returns the address that the broker advertises.
 func (s *Server) Addr() string { return s.addr }
 
-// Ready returns nil if the broker can serve clients, or else why not. Once it
-// has joined it stays ready without the metastore, since it goes on serving.
+// Ready returns nil if the broker can serve clients, or else why not. Once it has joined it stays ready without the
+// metastore, for as long as it goes on serving.
 func (s *Server) Ready() error {
 	known := false
 	s.mirror.View(func(state *meta.State) { known = state.Node(s.id) != nil })
@@ -266,6 +301,8 @@ func (s *Server) Ready() error {
 		return errors.New("the broker is shutting down")
 	case !known || !s.registered.Load():
 		return fmt.Errorf("the broker is waiting for the metastore: %w", s.metastore.LastError())
+	case s.env.Trust != nil:
+		return s.revocations.CheckCurrent()
 	}
 	return nil
 }

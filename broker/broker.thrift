@@ -33,10 +33,18 @@
  *   A worker calls `lease`, does each job, and calls `settle` for it. Nothing else
  *   is needed: a worker that dies loses its leases, and others get its jobs.
  *
+ * Transactions
+ *   Call `initTransactor` once. Then, for each transaction, `send` or `produce` with the
+ *   Transactor, wait for every receipt, and call `endTransaction`, which returns the next one.
+ *
  * Changes that arrive late, or twice
  *   A call that you have given up on may still arrive, after a later one. To have a
  *   change applied at most once, and never after a later change of the same thing,
  *   make it through the service Admin, with a Call.
+ *
+ * Large clusters
+ *   The lists and the backup of Broker come whole, so they grow with the cluster and may
+ *   pass the frame limit. The service Paged gives them a part at a time.
  *
  * Conventions
  *   Times are milliseconds since the Unix epoch. A number left at zero takes its
@@ -106,7 +114,7 @@ enum ErrorCode {
    */
   WRONG_LAYOUT = 12,
   GROUP_NOT_FOUND = 13,
-  /** The group has members. */
+  /** The group has members, or has members that are Kafka clients and so can take no others. */
   GROUP_IN_USE = 14,
   /** The member has expired or left, and holds nothing. Join again, with version 0. */
   UNKNOWN_MEMBER = 15,
@@ -132,6 +140,14 @@ enum ErrorCode {
    * so the change may be made again with a new Call.
    */
   STALE_CALL = 40,
+  /** The partition has stored a batch of a later epoch of this producer, or another has taken its transactional id. */
+  PRODUCER_FENCED = 41,
+  /** The queue has no such job, or the job is not in a state that the call is for. */
+  JOB_NOT_FOUND = 42,
+  /** The transaction is not open: it has timed out, or has been ended. `endTransaction` says which way. */
+  TRANSACTION_ENDED = 43,
+  /** The cluster no longer knows the transactional id, or how that transaction ended. Call `initTransactor` again. */
+  TRANSACTOR_NOT_FOUND = 44,
 }
 
 exception QuireError {
@@ -201,6 +217,23 @@ struct TopicSettings {
   8: i64 sync_count
   9: i64 sync_bytes
   10: i64 sync_interval_ms
+  /**
+   * Keeps only each key's last message in each partition, at its offset. Every message must then have a key, and a null
+   * value deletes its key. Turning it on makes both retentions default to no limit. The topic cannot be resized.
+   */
+  11: optional bool compact
+  /**
+   * How often a compacted topic is compacted, and how long a null value is kept once its key's earlier
+   * values are gone. Each is at least 1,000. The defaults are an hour and a day. Any topic can be given the second in
+   * advance.
+   */
+  12: i64 compact_interval_ms
+  13: i64 tombstone_retention_ms
+}
+
+struct PartitionOffset {
+  1: i32 partition
+  2: i64 offset
 }
 
 struct Topic {
@@ -232,12 +265,17 @@ struct AlterTopicRequest {
 }
 
 enum GapReason {
-  /** Retention removed the messages. */
+  /** Retention or a truncation removed the messages. */
   EXPIRED = 1,
   /** Storage failed. The range is an upper bound: much of it may never have been written. */
   LOST = 2,
   /** The metastore was restored from a backup. Whatever was written after that may be in the range. */
   RESTORED = 3,
+  /**
+   * Nothing is lost: compaction removed the messages, or the offsets hold transactions' markers and aborted messages.
+   * Go on from its end. `receive` only moves `next_offset`.
+   */
+  COMPACTED = 4,
 }
 
 /** Offsets from `first_offset` up to, not including, `next_offset` hold nothing that can be read. */
@@ -245,6 +283,16 @@ struct Gap {
   1: i64 first_offset
   2: i64 next_offset
   3: GapReason reason
+}
+
+/** The oldest transaction that is open in a partition. No message is read from its first one on, until it ends. */
+struct OpenTransaction {
+  /** Its transactional id. */
+  1: string id
+  2: i64 first_offset
+  /** How long ago it began, and after how long it is aborted. */
+  3: i64 age_ms
+  4: i32 timeout_ms
 }
 
 struct PartitionDescription {
@@ -262,6 +310,7 @@ struct PartitionDescription {
   7: bool removed
   /** In order: what has been lost, from `start_offset` on. */
   8: list<Gap> gaps
+  9: optional OpenTransaction open_transaction
 }
 
 /** A queue keeps messages that are past their topic's retention, since it has yet to finish or redrive them. */
@@ -336,6 +385,13 @@ struct Message {
   4: optional i64 timestamp
 }
 
+/** Names one transaction of a transactional id. Each has another epoch, or another producer id. */
+struct Transactor {
+  1: string id
+  2: i64 producer
+  3: i16 epoch
+}
+
 struct SendRequest {
   1: string topic
   2: i64 topic_id
@@ -353,10 +409,19 @@ struct SendRequest {
   /**
    * To make retries safe, set `partition`, an id from `issueProducer`, and as
    * `sequence` the number of messages stored in that partition under that id so
-   * far. A retry of the same request then gets its first offsets back.
+   * far. A retry of the same request then gets its first offsets back. Every
+   * such request counts as `in_doubt`, so after PRODUCER_EXPIRED with
+   * `never_stored` it is safe to send the messages under a new id.
    */
   6: i64 producer
   7: i32 sequence
+  /** As in PartitionBatch. Set it when you take a new id while a request's outcome is unknown. */
+  8: optional list<i64> replaces
+  /**
+   * Makes the messages part of a transaction, in place of `producer`. It needs `partition`, and as `sequence` the
+   * number of messages that this transaction has stored there so far.
+   */
+  9: optional Transactor transactor
 }
 
 struct Receipt {
@@ -376,14 +441,15 @@ struct PartitionBatch {
    */
   4: i32 layout
   /**
-   * One Kafka record batch: magic 2, uncompressed or one raw snappy block, not
-   * transactional, with offset deltas from 0 in order. Its records take at most
+   * One Kafka record batch: magic 2, in any of Kafka's five codecs, not a
+   * control batch, with offset deltas from 0 in order. Its records take at most
    * 9 MiB, before and after compression. The broker fills in the base offset.
    *
    * With a producer id from `issueProducer` (else -1), the base sequence counts
    * that producer's messages to this partition from 0, and wraps to 0 after
    * 2^31-1. The partition remembers the last 8 batches of each producer and
    * answers a repeat of one with its first offset, so keep at most 8 unanswered.
+   * A higher producer epoch begins again at sequence 0, and ends the lower ones.
    */
   5: binary batch
   /**
@@ -403,6 +469,17 @@ struct PartitionBatch {
    * is stored the partition takes nothing new under them, so none of those can follow it.
    */
   8: optional list<i64> replaces
+  /**
+   * A partition that has forgotten the producer takes this batch if its sequence is 0, although it may be a retry.
+   * Kafka's clients need that, since they keep their ids for ever.
+   */
+  9: bool may_return
+  /**
+   * Required with a transactional batch, which has the producer id and epoch of a Transactor. The partition is added to
+   * that transaction, unless `already_added` says that a Kafka client has done so itself.
+   */
+  10: optional string transactional_id = ""
+  11: optional bool already_added = false
 }
 
 struct ProduceRequest {
@@ -414,6 +491,16 @@ struct ProduceRequest {
 
 // Reading
 
+/** What a reader sees of transactions. With the first two, a partition seems to end where an open one begins. */
+enum Isolation {
+  /** Only committed messages, and those that are in no transaction. */
+  COMMITTED = 0,
+  /** Those, and the control batches that mark where transactions end. */
+  COMMITTED_WITH_MARKERS = 1,
+  /** Every batch that is stored. */
+  UNCOMMITTED = 2,
+}
+
 struct Position {
   1: string topic
   2: i64 topic_id
@@ -422,6 +509,10 @@ struct Position {
   4: i64 offset
   /** Unless 0, the partition seems to end where messages of a later layout than this begin. */
   5: i32 layout
+  /** As in FetchRequest, for this position alone. Default: no limit of its own. */
+  6: optional i32 max_bytes
+  /** Only `fetch` takes another than COMMITTED. */
+  7: optional Isolation isolation = Isolation.COMMITTED
 }
 
 struct FetchRequest {
@@ -438,12 +529,17 @@ struct FetchRequest {
 }
 
 struct StoredBatch {
-  /** As produced, with its base offset. It may begin before the offset asked for. Check its CRC. */
+  /**
+   * As produced, with its base offset. It may begin before the offset asked for. Check its CRC. After compaction its
+   * records' offsets may not be consecutive.
+   */
   1: binary batch
   /** When the owner stored it. It never goes back within a partition. */
   2: i64 append_time
   /** The topic's layout when it was stored. */
   3: i32 layout
+  /** How many offsets just before the batch have nothing to read, as in a Gap that is COMPACTED. */
+  4: optional i64 removed_before = 0
 }
 
 /** Holds batches, a gap that begins at the offset asked for, or an error. */
@@ -453,7 +549,7 @@ struct Fetched {
   2: list<StoredBatch> batches
   3: optional Gap gap
   4: optional QuireError error
-  /** The next offset to be written. */
+  /** The next offset to be written, or the first of an open transaction. */
   5: i64 end_offset
 }
 
@@ -479,7 +575,7 @@ struct Received {
   4: optional QuireError error
   /** The offset to ask for next. */
   5: i64 next_offset
-  /** The next offset to be written. */
+  /** The next offset to be written, or the first of an open transaction. */
   6: i64 end_offset
 }
 
@@ -491,6 +587,10 @@ struct SeekQuery {
   4: optional i64 time
   /** An offset to measure the backlog from. */
   5: optional i64 backlog_from
+  /** Instead of `time`: search for the first message whose own timestamp is this or later. */
+  6: optional i64 timestamp
+  /** Only with COMMITTED does a backlog leave out markers and aborted messages. */
+  7: optional Isolation isolation = Isolation.COMMITTED
 }
 
 struct SeekRequest {
@@ -502,7 +602,7 @@ struct SeekRequest {
 }
 
 struct Offsets {
-  /** The earliest offset held, and the next to be written. */
+  /** The earliest offset held, and the next to be written or, unless UNCOMMITTED, the first of an open transaction. */
   1: i64 start_offset
   2: i64 end_offset
   /** The first offset appended at or after the time asked for, else `end_offset`. */
@@ -518,6 +618,15 @@ struct Offsets {
   7: i64 backlog_bytes
   /** Why the partition refuses writes; empty if it takes them. */
   8: string stall
+  /** With a query's `timestamp`, that of the message at `offset`. It is unset if no message has been found. */
+  9: optional i64 timestamp
+  /** The offset after the last message. It is below `end_offset` only if the partition ends with a gap. */
+  10: i64 message_end
+  /** The stored bytes of one replica. */
+  11: i64 stored_bytes
+  /** Set while a transaction is open in the partition, with the next offset to be written. */
+  12: optional OpenTransaction open_transaction
+  13: optional i64 uncommitted_end
 }
 
 // Groups
@@ -535,11 +644,11 @@ struct Offsets {
  * A grant that is no longer listed is lost: stop reading, and commit nothing.
  */
 struct Heartbeat {
-  /** The rules for a topic's name apply to this and to `member`. The group is created if it is missing. */
+  /** 1 to 249 bytes of printable text; not "." or "..". The group is created if it is missing. */
   1: string group
   /**
-   * Random, or fixed. A process that joins under the id of a member takes its
-   * place and its partitions, with new grants and no rebalance.
+   * Random, or fixed, by the rules for a topic's name. A process that joins under the
+   * id of a member takes its place and its partitions, with new grants and no rebalance.
    */
   2: string member
   /** A random number other than 0, which tells this process from others with the same id. It is no access token. */
@@ -682,6 +791,43 @@ struct GroupDescription {
   3: string leader
   4: list<Member> members
   5: list<GroupPartition> partitions
+  /** What its members speak: "quire" or "kafka". It is empty while there are none. */
+  6: string protocol
+}
+
+// Transactions
+
+struct InitTransactorRequest {
+  /**
+   * The transactional id, by the rules for a group's name. If it is empty, the broker makes up one that begins with "~",
+   * and that no other token can use.
+   */
+  1: string id
+  /** How long a transaction may be open before it is aborted. Default 1 min, at most 15. */
+  2: i32 timeout_ms
+  /** A random number other than 0. A retry that repeats it fences nobody, and gets the same answer. */
+  3: i64 nonce
+}
+
+struct GroupCommits {
+  1: string group
+  2: list<Commit> commits
+}
+
+struct EndTransactionRequest {
+  1: Transactor transactor
+  /** Commit only after every message has its receipt: one that is still on its way may or may not be included. */
+  2: bool commit
+  /** Cursors that move if, and only if, the transaction commits. If any grant has ended, it aborts instead. */
+  3: list<GroupCommits> cursors
+}
+
+struct TransactionOutcome {
+  1: bool committed
+  /** Why a commit was aborted: STALE_GRANT, PRODUCER_FENCED, or TRANSACTION_ENDED if it had timed out. */
+  2: optional QuireError reason
+  /** For the next transaction. It is unset if another producer has taken the id. */
+  3: optional Transactor following
 }
 
 // Queues
@@ -705,6 +851,17 @@ struct QueueSettings {
    * the queue's name and ".dead".
    */
   7: string dead_letter
+  /**
+   * How long a job may run, from 1 s to 30 days. Default, and -1: no limit. The worker should stop the job then, and
+   * answer RETRY. Two seconds later, counting from the lease, the queue fails the attempt itself.
+   */
+  8: i64 job_timeout_ms
+  /**
+   * Only for `createQueue`, which takes at most one of them: begin at the first message that was appended at this
+   * time or later, or at the topic's end. Default: the earliest message.
+   */
+  9: optional i64 start_time
+  10: bool start_at_end
 }
 
 struct Queue {
@@ -713,6 +870,8 @@ struct Queue {
   /** Never reused. */
   2: i64 id
   3: QueueSettings settings
+  /** It leases no jobs. */
+  4: bool paused
 }
 
 struct LeaseRequest {
@@ -734,6 +893,8 @@ struct LeaseRequest {
    */
   7: i64 call
   8: i32 retries
+  /** Lease nothing, and only wait until there are jobs. A worker on several queues waits for all of them so. */
+  9: bool peek
 }
 
 /** Identifies a job to `settle`. Send it back unchanged. */
@@ -755,11 +916,13 @@ struct Job {
 }
 
 struct Leased {
-  /** It may be unset if there are no jobs. */
+  /** It may be unset if there are no jobs. Its `lease_ms` and `job_timeout_ms` hold for these jobs. */
   1: optional Queue queue
   2: list<Job> jobs
   /** The address of the broker that the queue's calls are forwarded to. */
   3: string coordinator
+  /** With `peek`: the queue has jobs, though another worker may take them first. */
+  4: bool has_jobs
 }
 
 enum Action {
@@ -804,6 +967,61 @@ enum JobState {
   RETRYING = 2,
   /** It is being written to the dead-letter topic. */
   DYING = 3,
+  /** It is a dead letter that has not been redriven. */
+  DEAD = 4,
+}
+
+/** Names a job by its message's place in the queue's topic, even if it is a dead letter or has been redriven. */
+struct JobId {
+  1: i32 partition
+  2: i64 offset
+}
+
+struct JobSummary {
+  1: JobId id
+  /** Its first 1,024 bytes. It is unset if the message has no key, or has been lost. */
+  2: optional binary key
+  3: JobState state
+  /** How many attempts have failed, and why the last did, if that has been kept. */
+  4: i32 failures
+  5: string reason
+  /** With LEASED, its worker, if that is known; with RETRYING, how long until the retry. */
+  6: string worker
+  7: i64 retry_in_ms
+}
+
+/** A place in the list of a queue's jobs. Send it back unchanged. */
+struct JobCursor {
+  1: i32 source
+  2: i64 position
+}
+
+struct ListJobsRequest {
+  1: string queue
+  2: i64 queue_id
+  /** If set, only jobs in this state, and only those with this key. */
+  3: optional JobState state
+  4: optional binary key
+  /** Default 100, at most 1,000. */
+  5: i32 limit
+  /** The `following` of the previous page. */
+  6: optional JobCursor start
+}
+
+struct JobPage {
+  /** By partition and offset, and then the dead letters and redriven jobs, oldest first. */
+  1: list<JobSummary> jobs
+  /** Unset on the last page. A page that is short, or empty, need not be the last. */
+  2: optional JobCursor following
+}
+
+enum JobAction {
+  /** Make a job that waits for a retry due now. */
+  RETRY = 1,
+  /** Drop a job for good. If it is leased, its key goes on once its worker has answered or the lease has expired. */
+  DISCARD = 2,
+  /** Return a dead letter to the queue, with its attempts reset. */
+  REDRIVE = 3,
 }
 
 /** A key of an ordered queue, and the message that holds up its later ones. */
@@ -843,6 +1061,9 @@ struct QueueDescription {
   10: list<BlockedKey> blocked
   /** Why nothing is being finished or the counts are short, in words; empty if all is well. */
   11: string note
+  /** The job that has been leased longest, and for how long, if that is unusual for the queue. */
+  12: optional JobSummary long_running
+  13: i64 long_running_ms
 }
 
 // The cluster
@@ -922,6 +1143,18 @@ struct Backup {
   1: binary data
   /** The metastore could not be reached, so this is what the broker last knew. */
   2: bool out_of_touch
+  /** Unless this is zero, `data` is only a part of the file. See Paged.backup. */
+  3: i64 continuation
+}
+
+/** Selects part of a list of topics, groups or queues. Names are ordered by their bytes. */
+struct ListPage {
+  /** Only names after this one, which need not exist. Give the last name of the previous page. */
+  1: string start_after
+  /** The most that are returned, or zero for all. Only the last page has fewer. */
+  2: i32 limit
+  /** Only names that begin with this. */
+  3: string prefix
 }
 
 // Tokens
@@ -973,6 +1206,18 @@ service Broker {
    */
   void deleteTopic(1: string topic, 2: i64 topic_id) throws (1: QuireError error)
 
+  /**
+   * Drops the messages below an offset in each partition given, and returns those partitions' starts. An offset past a
+   * partition's end is OFFSET_OUT_OF_RANGE, and nothing is dropped. A repeat, however late, drops nothing more.
+   */
+  list<PartitionOffset> truncateTopic(1: string topic, 2: i64 topic_id, 3: list<PartitionOffset> before) throws (1: QuireError error)
+
+  /**
+   * Has a compacted topic compacted now, at least up to an offset in each partition given. It waits half a second,
+   * and returns whether that is done. Repeat it until it is. It is INVALID if a queue has yet to finish those messages.
+   */
+  bool compactTopic(1: string topic, 2: i64 topic_id, 3: list<PartitionOffset> before) throws (1: QuireError error)
+
   /** Changes a live topic's settings. New replicas and retention apply to stored messages too. */
   Topic alterTopic(1: AlterTopicRequest request) throws (1: QuireError error)
 
@@ -1011,6 +1256,16 @@ service Broker {
   /** Reads batches. Only acknowledged messages are ever read. */
   FetchResponse fetch(1: FetchRequest request) throws (1: QuireError error)
 
+  /** Takes a transactional id. The producer that had it is fenced, and its open transaction is aborted. */
+  Transactor initTransactor(1: InitTransactorRequest request) throws (1: QuireError error)
+
+  /**
+   * Commits or aborts a transaction, and says how it ended. If it has ended already, that outcome stands and is
+   * returned, until a later transaction of the id has committed. So repeat the call to resolve an unknown outcome. It
+   * never ends a later transaction, however late it arrives.
+   */
+  TransactionOutcome endTransaction(1: EndTransactionRequest request) throws (1: QuireError error)
+
   /** Joins a group or stays in it. After NOT_OWNER or UNAVAILABLE, carry on and call again. */
   Assignment heartbeat(1: Heartbeat heartbeat) throws (1: QuireError error)
 
@@ -1048,8 +1303,7 @@ service Broker {
   void deleteCursors(1: string group, 2: string topic, 3: i64 topic_id) throws (1: QuireError error)
 
   /**
-   * Makes a queue, which begins at its topic's earliest message, and returns it with its
-   * defaults filled in. `token` is as in CreateTopicRequest.
+   * Makes a queue, and returns it with its defaults filled in. `token` is as in CreateTopicRequest.
    */
   Queue createQueue(1: string name, 2: QueueSettings settings, 3: i64 token) throws (1: QuireError error)
 
@@ -1063,6 +1317,30 @@ service Broker {
 
   /** Returns the dead letters to this queue alone, with their attempts reset, and says how many. */
   i64 redriveQueue(1: string queue, 2: i64 queue_id) throws (1: QuireError error)
+
+  /**
+   * Changes a queue's lease, attempts, backoffs or job timeout. Zero leaves a setting as it is. Jobs that are leased
+   * keep their lease time and timeout, and those that wait for a retry keep its time.
+   */
+  Queue alterQueue(1: string queue, 2: i64 queue_id, 3: QueueSettings settings) throws (1: QuireError error)
+
+  /** Stops a queue from leasing jobs, or lets it go on. Workers finish the jobs that they have. */
+  void pauseQueue(1: string queue, 2: i64 queue_id, 3: bool paused) throws (1: QuireError error)
+
+  /** Returns the end of each partition of a queue's topic, for `purgeQueue`. */
+  list<i64> queueEnds(1: string queue, 2: i64 queue_id) throws (1: QuireError error)
+
+  /**
+   * Drops every job below `ends`, and every redriven one, unless it is dead or DYING. Without `ends` it drops all that
+   * the queue has when the call arrives, so give them if a late or repeated call must spare later messages.
+   */
+  void purgeQueue(1: string queue, 2: i64 queue_id, 3: list<i64> ends) throws (1: QuireError error)
+
+  /** Lists the jobs that are leased, wait for a retry, or are dead. */
+  JobPage listJobs(1: ListJobsRequest request) throws (1: QuireError error)
+
+  /** Changes 1 to 1,000 jobs, or none of them. */
+  void changeJobs(1: string queue, 2: i64 queue_id, 3: JobAction action, 4: list<JobId> jobs) throws (1: QuireError error)
 
   /** Leases jobs. After NOT_OWNER or UNAVAILABLE, call again. */
   Leased lease(1: LeaseRequest request) throws (1: QuireError error)
@@ -1094,7 +1372,10 @@ service Broker {
    */
   Forgetting forgetNode(1: string node, 2: bool confirm) throws (1: QuireError error)
 
-  /** Returns the metadata, for `quire serve metastore --restore`. The reply may pass the frame limit. */
+  /**
+   * Returns the metadata, for `quire serve metastore --restore`. The reply may pass the frame
+   * limit. While the broker is giving four other backups, the error is UNAVAILABLE.
+   */
   Backup backup() throws (1: QuireError error)
 
   /**
@@ -1126,7 +1407,8 @@ service Admin {
   Topic createTopic(1: CreateTopicRequest request, 15: Call call) throws (1: QuireError error)
   void deleteTopic(1: string topic, 2: i64 topic_id, 15: Call call) throws (1: QuireError error)
   Topic alterTopic(1: AlterTopicRequest request, 15: Call call) throws (1: QuireError error)
-  Topic resizeTopic(1: string topic, 2: i64 topic_id, 3: i32 partitions, 15: Call call) throws (1: QuireError error)
+  /** Only with `force` does it remove partitions of a topic that Kafka clients have used. They cannot read those. */
+  Topic resizeTopic(1: string topic, 2: i64 topic_id, 3: i32 partitions, 4: bool force, 15: Call call) throws (1: QuireError error)
 
   void leaveGroup(1: string group, 2: string member, 3: i64 token, 15: Call call) throws (1: QuireError error)
   void seekGroup(1: string group, 2: string topic, 3: i64 topic_id, 4: list<CursorMove> moves, 15: Call call) throws (1: QuireError error)
@@ -1136,6 +1418,10 @@ service Admin {
   Queue createQueue(1: string name, 2: QueueSettings settings, 3: i64 token, 15: Call call) throws (1: QuireError error)
   void deleteQueue(1: string queue, 2: i64 queue_id, 15: Call call) throws (1: QuireError error)
   i64 redriveQueue(1: string queue, 2: i64 queue_id, 15: Call call) throws (1: QuireError error)
+  Queue alterQueue(1: string queue, 2: i64 queue_id, 3: QueueSettings settings, 15: Call call) throws (1: QuireError error)
+  void pauseQueue(1: string queue, 2: i64 queue_id, 3: bool paused, 15: Call call) throws (1: QuireError error)
+  void purgeQueue(1: string queue, 2: i64 queue_id, 3: list<i64> ends, 15: Call call) throws (1: QuireError error)
+  void changeJobs(1: string queue, 2: i64 queue_id, 3: JobAction action, 4: list<JobId> jobs, 15: Call call) throws (1: QuireError error)
 
   void movePartition(1: string topic, 2: i64 topic_id, 3: i32 partition, 4: string broker, 15: Call call) throws (1: QuireError error)
   /** Repeat it with the same Call to follow the drain, without starting it again if it has been cancelled. */
@@ -1144,4 +1430,26 @@ service Admin {
 
   Token createToken(1: Token token, 2: binary hash, 15: Call call) throws (1: QuireError error)
   void revokeToken(1: string name, 2: i64 id, 15: Call call) throws (1: QuireError error)
+}
+
+/**
+ * The calls of Broker whose replies grow with the cluster, each with arguments that ask for
+ * a part. On the wire they are the same calls, as with Admin. A broker of an earlier release
+ * ignores the arguments, and returns everything.
+ *
+ * The pages of a list are not a snapshot: what is created or deleted meanwhile may be listed
+ * or not, and every other name is listed once. Any broker can give any page.
+ */
+service Paged {
+  list<Topic> listTopics(1: ListPage page) throws (1: QuireError error)
+  list<GroupSummary> listGroups(1: ListPage page) throws (1: QuireError error)
+  list<Queue> listQueues(1: ListPage page) throws (1: QuireError error)
+
+  /**
+   * With `in_parts`, returns the first 2 MiB of a backup. Until a reply's `continuation` is
+   * zero, pass it to the same broker within 30 s for the next part. The parts are of one
+   * moment, and joined in order they are the file. A continuation works once, and is then
+   * UNAVAILABLE, so after any error start again from zero.
+   */
+  Backup backup(1: bool in_parts, 2: i64 continuation) throws (1: QuireError error)
 }

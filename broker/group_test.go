@@ -42,6 +42,10 @@ func TestACommitMovesTheCursorOnlyWithinThePartition(t *testing.T) {
 	grant := f.join(f.other, "m", 1).Grants[0]
 	testkit.Check(t, f.commit(grant, 2))
 	f.wantCode(f.commit(grant, 4), fault.OffsetOutOfRange)
+	f.Until("a heartbeat shows the commit", func() bool {
+		beat := &brokerapi.Heartbeat{Group: "billing", Member: "m", Token: 1, Version: 2}
+		return testkit.Must(f.other.Heartbeat(f.ctx, beat))(t).Grants[0].Offset == 2
+	})
 	pastTheEnd := []*brokerapi.CursorMove{{Offset: 4}}
 	f.wantCode(f.owner.SeekGroup(f.ctx, "billing", "orders", 0, pastTheEnd), fault.OffsetOutOfRange)
 
@@ -71,4 +75,23 @@ func TestAProcessThatJoinsUnderAMembersIDFencesTheOldOne(t *testing.T) {
 	testkit.Check(t, f.other.LeaveGroup(f.ctx, "billing", "m", 2))
 	testkit.Check(t, f.other.DeleteGroup(f.ctx, "billing"))
 	f.wantCode(errorOf(f.other.Heartbeat(f.ctx, beat)), fault.UnknownMember)
+}
+
+func TestAGroupWhoseLastMemberHasLeftIsDescribedAndJoinedAgain(t *testing.T) {
+	f := start(t)
+	f.send(0, "a")
+	assignment := f.join(f.owner, "m", 1)
+	testkit.Check(t, f.commit(assignment.Grants[0], 1))
+	testkit.Check(t, f.owner.LeaveGroup(f.ctx, "billing", "m", 1))
+
+	for _, b := range []*brokerapi.BrokerClient{f.owner, f.other} {
+		if d := testkit.Must(b.DescribeGroup(f.ctx, "billing", false))(t); len(d.Members) != 0 || d.Partitions[0].Committed != 1 {
+			t.Errorf("got %v", d)
+		}
+		_, err := b.Heartbeat(f.ctx, &brokerapi.Heartbeat{Group: "billing", Member: "m", Token: 1, Version: assignment.Version})
+		f.wantCode(err, fault.UnknownMember)
+	}
+	if grants := f.join(f.other, "n", 2).Grants; len(grants) != 2 || grants[0].Offset != 1 {
+		t.Errorf("the next member was granted %v", grants)
+	}
 }

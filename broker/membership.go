@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -42,11 +43,18 @@ func (s *Server) stayInCluster(ctx context.Context) error {
 		start(s.services.Messages.LeaseProducerIDs)
 		start(s.services.Queues.StartWhenClockReady)
 		start(s.auth.SeedAdmin)
-		start(func(ctx context.Context) { s.auth.PollRevocations(ctx, s.pool) })
+		if s.env.Trust != nil {
+			start(func(ctx context.Context) { s.revocations.Poll(ctx, s.pool) })
+		}
 		return s.mirror.Run(ctx, func(state *meta.State, update *metaapi.Update) {
 			s.partitions.Observe(ctx, state, update)
+			s.services.Topics.Observe(state, update)
 			s.services.Groups.Observe(ctx, state, update)
 			s.services.Queues.Observe(ctx, state, update)
+			// A long poll's token is checked again only when the poll ends.
+			if update.Full || slices.ContainsFunc(update.Changes, revokesToken) {
+				s.thrift.EndHolds()
+			}
 		})
 	})
 	err := tasks.Wait()
@@ -56,8 +64,14 @@ func (s *Server) stayInCluster(ctx context.Context) error {
 	return err
 }
 
+func revokesToken(change *metaapi.Change) bool { return change.Token != nil && change.Token.Revoked }
+
 // sendHeartbeats runs until ctx ends or the metastore refuses the broker.
 func (s *Server) sendHeartbeats(ctx context.Context) error {
+	// The first heartbeat invites work, and a broker that was still loading the metadata would only hold that work up.
+	if err := s.mirror.Await(ctx, func(state *meta.State) bool { return state.Version() > 0 }); err != nil {
+		return err
+	}
 	var pause backoff.Backoff
 	for {
 		var sent time.Time
@@ -99,17 +113,24 @@ func (s *Server) heartbeat() *metaapi.Heartbeat {
 		Version: node.Version(),
 		Format:  node.Format,
 		Leaving: s.leaving.Load(),
+
+		KafkaAddress: s.kafkaAddr,
 	}}
 }
 
 // probeWhileDisconnected checks the open ledgers for fences while the broker is disconnected
-// from the metastore, since that is when it can be deposed without hearing of it.
+// from the metastore, since that is when it can be deposed without hearing of it. It also ends the long polls that are
+// held, whose replies then tell their clients to ask other brokers.
 func (s *Server) probeWhileDisconnected(ctx context.Context) {
 	warned := false
 	// The first tick may come before the metastore has had time to answer.
 	backoff.Sleep(ctx, probeInterval)
 	for backoff.Sleep(ctx, backoff.UntilTick(probeInterval)) {
-		switch disconnected := !s.mirror.Connected(); {
+		disconnected := !s.mirror.Connected()
+		if disconnected {
+			s.thrift.EndHolds()
+		}
+		switch {
 		case disconnected && !warned:
 			s.logger.Warn("waiting for the metastore",
 				"error", s.metastore.LastError(), "partitions_still_served", s.partitions.Len())

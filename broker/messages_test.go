@@ -1,15 +1,22 @@
 package broker_test
 
 import (
+	"encoding/binary"
+	"io"
 	"math"
+	"net"
+	"slices"
 	"testing"
 	"time"
 
+	"github.com/apache/thrift/lib/go/thrift"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/quire-mq/quire/broker/internal/fault"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/internal/record"
+	"github.com/quire-mq/quire/internal/rpc/wire"
 	"github.com/quire-mq/quire/internal/testkit"
 )
 
@@ -19,7 +26,7 @@ func batch(partition int32, values ...string) *brokerapi.PartitionBatch {
 	for _, value := range values {
 		builder.Add(record.Record{Value: []byte(value)})
 	}
-	return &brokerapi.PartitionBatch{Topic: "orders", Partition: partition, Batch: builder.Build(false)}
+	return &brokerapi.PartitionBatch{Topic: "orders", Partition: partition, Batch: builder.Build(record.Uncompressed)}
 }
 
 func TestEachItemOfASplitRequestIsAnsweredInItsPlace(t *testing.T) {
@@ -80,6 +87,52 @@ func TestALongPollWaitsForAMessageAtAnyOwner(t *testing.T) {
 		if r := response.Results; len(r) != 1 || r[0].Position != partition || len(r[0].Batches) != 1 {
 			t.Errorf("after a message to partition %d, the poll got %v", partition, r)
 		}
+	}
+}
+
+func TestRepliesOfLargeMessagesWaitForMemory(t *testing.T) {
+	t.Parallel()
+	// Eight replies of this size are just over what a broker's clients share.
+	const readers, size = 8, limits.MessageBytes
+	request := &brokerapi.FetchRequest{Positions: []*brokerapi.Position{{Topic: "orders"}}}
+	for method, args := range map[string]thrift.TStruct{
+		"fetch":   &brokerapi.BrokerFetchArgs{Request: request},
+		"receive": &brokerapi.BrokerReceiveArgs{Request: request},
+	} {
+		t.Run(method, func(t *testing.T) {
+			f := start(t)
+			// The fetch is local. The receive is forwarded, and is large only once it has been decompressed.
+			server, codec := f.ownerNode, record.Uncompressed
+			if method == "receive" {
+				server, codec = f.otherNode, record.Snappy
+			}
+			var builder record.Builder
+			builder.Add(record.Record{Value: make([]byte, size)})
+			large := []*brokerapi.PartitionBatch{{Topic: "orders", Batch: builder.Build(codec)}}
+			receipts := testkit.Must(f.other.Produce(f.ctx, &brokerapi.ProduceRequest{Batches: large}))(t)
+			testkit.Check(t, fault.OrNil(receipts[0].Error))
+
+			// Each reader stops after its reply's length. The last gets that far only once another has been disconnected.
+			var unread []io.Reader
+			for range readers {
+				conn := testkit.Must(new(net.Dialer).DialContext(f.ctx, "tcp", server.Addr()))(t)
+				defer func() { _ = conn.Close() }()
+				testkit.Check(t, conn.(*net.TCPConn).SetReadBuffer(256<<10))
+				frame, _, _ := wire.Encode(method, thrift.CALL, 1, args)
+				testkit.Check(t, wire.WriteBuffers(conn, frame))
+				var length uint32
+				testkit.Check(t, binary.Read(conn, binary.BigEndian, &length))
+				unread = append(unread, io.LimitReader(conn, int64(length)))
+			}
+			var whole []bool
+			for _, reply := range unread {
+				got, _ := io.Copy(io.Discard, reply)
+				whole = append(whole, got > size)
+			}
+			if !slices.Contains(whole, false) || !whole[readers-1] {
+				t.Errorf("which replies arrived whole: %v", whole)
+			}
+		})
 	}
 }
 

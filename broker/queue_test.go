@@ -6,6 +6,7 @@ import (
 	"github.com/quire-mq/quire/broker/internal/fault"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/testkit"
+	"github.com/quire-mq/quire/internal/wake"
 )
 
 // lease waits for the next job of the queue "jobs".
@@ -66,5 +67,25 @@ func TestARejectedJobIsDeadLetteredAndCanBeRedriven(t *testing.T) {
 	}
 	if job := f.lease(f.other); string(job.Message.Value) != "bad" || job.Partition != 1 || job.Attempt != 1 {
 		t.Errorf("after the redrive the job is %v", job)
+	}
+}
+
+func TestAJobIsNotLeasedToACallThatIsHeld(t *testing.T) {
+	f := start(t)
+	testkit.Must(f.other.CreateQueue(f.ctx, "jobs", &brokerapi.QueueSettings{Topic: "orders"}, 0))(t)
+	f.describeQueue()
+	request := &brokerapi.LeaseRequest{Queue: "jobs", Worker: "frozen", WaitMs: 1, Direct: true}
+	var result brokerapi.BrokerLeaseResult
+	held, done := wake.NewSignal(), make(chan error, 1)
+	conn := f.NewPool().OfClient(1, false).Conn(f.ownerNode.Addr())
+	conn.GoPoll("lease", &brokerapi.BrokerLeaseArgs{Request: request}, &result, held.Notify, func(err error) { done <- err })
+	f.Until("the call is held", func() bool { return len(held) > 0 })
+	f.send(0, "job")
+	f.Until("the call is recalled", func() bool { return len(done) > 0 })
+	if err := <-done; err != nil || result.Error != nil || len(result.Success.Jobs) > 0 {
+		t.Fatalf("got %v, %v", &result, err)
+	}
+	if job := f.lease(f.owner); job.Attempt != 1 {
+		t.Errorf("the job is %v", job)
 	}
 }

@@ -7,6 +7,8 @@
 //   - a [Reader] to read chosen partitions and keep your own offsets;
 //   - a worker, with [Client.Work], to take a queue's jobs one by one.
 //
+// [Client.Transact] and a [Transactor] send messages and move a group's cursors atomically.
+//
 // The client's other methods administer topics, groups, queues, tokens and nodes.
 //
 // All of these find each partition's owner, follow it when it moves, and retry by themselves. They return an error only
@@ -29,6 +31,7 @@ import (
 
 	"github.com/quire-mq/quire/client/internal/conn"
 	"github.com/quire-mq/quire/client/internal/errs"
+	"github.com/quire-mq/quire/client/internal/transactor"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 )
 
@@ -51,8 +54,8 @@ type Config struct {
 	// use the cluster. It then fails with ErrUnavailable. Waiting on a quiet topic does not count, nor does time for
 	// which the process is suspended. With Forever, only the caller's context ends the wait.
 	//
-	// The default is 30 seconds, except for what is meant to run for ever: Work, and a reader or consumer without
-	// UntilEnd. Once those have connected, they wait out any outage. A Timeout that is set applies to them too.
+	// The default is 30 seconds. But if Timeout is not set, workers wait out any outage once they have connected, and so
+	// do readers and consumers without UntilEnd.
 	Timeout time.Duration
 
 	// TLS is for a secure cluster. Put the cluster's ca.crt in its RootCAs. Unless it has a ServerName, brokers are
@@ -67,7 +70,7 @@ type Config struct {
 	Dial func(ctx context.Context, network, addr string) (net.Conn, error)
 }
 
-// Format prints the Config as package fmt would, but for its token.
+// Format prints the Config as package fmt would, except that it hides the token.
 func (cfg Config) Format(f fmt.State, verb rune) {
 	type config Config // which lacks this method
 	if cfg.Token != "" {
@@ -99,7 +102,8 @@ func (cfg Config) check() error {
 // Its methods that take a context block until they have an answer, trying each broker in turn. They give up when the
 // context ends, with an error that matches the context's, or after Config.Timeout.
 type Client struct {
-	conn *conn.Client
+	conn        *conn.Client
+	transactors *transactor.Pool
 }
 
 // New checks cfg and returns a client. It does not connect: the first call does.
@@ -111,16 +115,20 @@ func New(cfg Config) (*Client, error) {
 	if len(seeds) == 0 {
 		seeds = []string{defaultBroker}
 	}
-	return &Client{conn.New(seeds, cfg.Timeout, cfg.Dial, cfg.TLS, cfg.Token)}, nil
+	c := conn.New(seeds, cfg.Timeout, cfg.Dial, cfg.TLS, cfg.Token)
+	return &Client{c, transactor.NewPool(c, ProducerConfig{}.settings())}, nil
 }
 
-// Close ends every call, producer and reader of the client with ErrClosed, and waits for their callbacks. It does not
-// flush: close producers first. It may be called more than once.
+// Close ends the client's calls, producers, readers, consumers and workers with ErrClosed, and waits for the producers'
+// callbacks. It does not flush: close producers first. It may be called more than once.
 func (c *Client) Close() { c.conn.Close() }
 
-type brokerClient = *brokerapi.BrokerClient
+type (
+	brokerClient = *brokerapi.BrokerClient
+	pagedClient  = *brokerapi.PagedClient
+)
 
-// get makes a call that has no arguments, such as brokerClient.ListTopics.
+// get makes a call that has no arguments, such as brokerClient.ClusterStatus.
 func get[T any](ctx context.Context, c *conn.Client, call func(brokerClient, context.Context) (T, error)) (T, error) {
 	var result T
 	err := c.Call(ctx, func(ctx context.Context, b brokerClient) (err error) {
@@ -128,4 +136,26 @@ func get[T any](ctx context.Context, c *conn.Client, call func(brokerClient, con
 		return err
 	})
 	return result, err
+}
+
+// listPageSize is how many topics, groups or queues one call asks for.
+const listPageSize = 1000
+
+// list fetches a whole list with a call such as pagedClient.ListTopics. Each page is retried by itself.
+func list[T interface{ GetName() string }](
+	ctx context.Context, c *conn.Client, call func(pagedClient, context.Context, *brokerapi.ListPage) ([]T, error),
+) (all []T, _ error) {
+	for after := ""; ; after = all[len(all)-1].GetName() {
+		page, err := get(ctx, c, func(b brokerClient, ctx context.Context) ([]T, error) {
+			return call(brokerapi.NewPagedClient(b.Client_()), ctx, &brokerapi.ListPage{StartAfter: after, Limit: listPageSize})
+		})
+		if err != nil {
+			return nil, err
+		}
+		// A broker of an earlier release returns the whole list, so a page that is too long is the last one too.
+		page = slices.DeleteFunc(page, func(item T) bool { return item.GetName() <= after })
+		if all = append(all, page...); len(page) != listPageSize {
+			return all, nil
+		}
+	}
 }

@@ -21,7 +21,7 @@ const (
 func (f *fixture) behindBalancer(owners func(addr string) string) *client.Client {
 	f.setResolve(func(addr string) string {
 		if addr == balancer || addr == deposed {
-			return f.cluster.Brokers()[0]
+			return f.brokers[0]
 		}
 		return owners(addr)
 	})

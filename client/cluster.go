@@ -3,13 +3,14 @@ package client
 import (
 	"context"
 	"errors"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/quire-mq/quire/client/internal/errs"
-	"github.com/quire-mq/quire/client/internal/xslices"
 	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/xslices"
 )
 
 // drainPollInterval is how often a drain is asked how far it has got.
@@ -162,11 +163,22 @@ func (c *Client) forgetNode(ctx context.Context, node string, confirm bool) (dea
 // Backup returns the contents of a file for "quire serve metastore --restore": the cluster's metadata, and none of its
 // messages. If stale is true the broker could not reach the metastore, and gave what it last knew.
 func (c *Client) Backup(ctx context.Context) (data []byte, stale bool, err error) {
-	backup, err := get(ctx, c.conn, brokerClient.Backup)
-	if err != nil {
-		return nil, false, err
-	}
-	return backup.Data, backup.OutOfTouch, nil
+	// Only the broker that began a backup can go on with it, so each attempt starts from the first part.
+	err = c.conn.Call(ctx, func(ctx context.Context, b brokerClient) error {
+		var parts [][]byte
+		for continuation := int64(0); ; {
+			part, err := brokerapi.NewPagedClient(b.Client_()).Backup(ctx, true, continuation)
+			if err != nil {
+				return err
+			}
+			parts, continuation = append(parts, part.Data), part.Continuation
+			if continuation == 0 {
+				data, stale = slices.Concat(parts...), part.OutOfTouch
+				return nil
+			}
+		}
+	})
+	return data, stale, err
 }
 
 func statusFrom(s *brokerapi.ClusterStatus) ClusterStatus {

@@ -12,8 +12,8 @@ import (
 	"github.com/quire-mq/quire/client/internal/errs"
 	"github.com/quire-mq/quire/client/internal/fetch"
 	"github.com/quire-mq/quire/client/internal/group"
-	"github.com/quire-mq/quire/client/internal/xslices"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/xslices"
 )
 
 const defaultSessionTimeout = 10 * time.Second
@@ -22,8 +22,9 @@ const defaultSessionTimeout = 10 * time.Second
 type CommitMode int
 
 const (
-	// CommitAfter commits a message once it has been processed: when its handler returns nil, or the next message is asked
-	// for. Each is processed at least once, and more often only after a fault.
+	// CommitAfter marks a message as processed when its handler returns nil, or the next message is asked for. The
+	// marks are committed in the background, about every 100 ms. Each message is processed at least once, and more
+	// often only after a fault.
 	CommitAfter CommitMode = iota
 	// CommitBefore returns a message only once its commit is confirmed. Each is processed at most once, and costs a write
 	// to the metastore.
@@ -31,6 +32,10 @@ const (
 	// CommitManual commits only what is given to Mark or MarkAll. Mark what has been processed whenever Buffered is false,
 	// and in OnLost: a group reads past a resize only once all that came before it is committed.
 	CommitManual
+	// CommitInTransaction commits a message with the transaction that received it, so that what the transaction sends is
+	// stored exactly once. Read with Transactor.Process or Tx.Receive. Next, Run and All fail with ErrInvalid, and Mark
+	// and MarkAll do nothing.
+	CommitInTransaction
 )
 
 // NoOffset is the offset of a partition in which a group has never had a cursor.
@@ -57,7 +62,7 @@ type ConsumerConfig struct {
 	// The default is Earliest, which is also where a partition that is added later starts.
 	From Position
 	// UntilEnd stops once the group has reached the ends that the partitions had when the consumer was made: this member
-	// has returned all of its own, and the rest are committed that far.
+	// has read its own partitions to those ends, and the group has committed the others that far.
 	UntilEnd bool
 	// Commit is CommitAfter by default.
 	Commit CommitMode
@@ -68,8 +73,8 @@ type ConsumerConfig struct {
 	// SessionTimeout is how long the member may go unheard before it loses its partitions: from a second to an hour, by
 	// default 10 seconds. It has nothing to do with how long a message takes.
 	SessionTimeout time.Duration
-	// Plan shares out the partitions while this member leads the group, so give every member the same. The default is the
-	// coordinator's sticky plan, which is even and moves as few as it can.
+	// Plan assigns the partitions while this member is the group's oldest, so give every member the same Planner. The
+	// default is the coordinator's sticky plan, which is even and moves as few partitions as it can.
 	Plan Planner
 	// BufferBytes is as in ReaderConfig.
 	BufferBytes int
@@ -82,10 +87,11 @@ type ConsumerConfig struct {
 	// returns its error.
 	//
 	// A clean loss is a handover, or Close. With CommitManual the partitions go to nobody else until OnLost returns, and
-	// what it marks is committed first. In the other modes they may have gone already, with all that was processed
-	// committed. After a loss that is not clean, nothing more can be committed, and another member may repeat the rest.
+	// what it marks is committed first. In the other modes they may have gone already, after a commit of all that was
+	// processed. After an unclean loss, nothing more can be committed, and another member may repeat the rest.
 	OnLost func(ctx context.Context, lost []Cursor, clean bool) error
-	// OnGap, if set, is given the gaps that Next or Run would return. They return its error, and the gap then comes again.
+	// OnGap, if set, is given the gaps that Next or Run would return. If it fails, they return its error, and the gap
+	// comes again.
 	OnGap func(ctx context.Context, gap *Gap) error
 	// OnWait is as in ReaderConfig, and runs inside NewConsumer too. It is also told when the coordinator is out of reach,
 	// and when UntilEnd waits for other members.
@@ -102,7 +108,7 @@ func (cfg ConsumerConfig) check() error {
 	switch {
 	case len(cfg.Topics) == 0:
 		return errs.New(ErrInvalid, "a consumer needs at least one topic")
-	case cfg.Commit < CommitAfter || cfg.Commit > CommitManual:
+	case cfg.Commit < CommitAfter || cfg.Commit > CommitInTransaction:
 		return errs.New(ErrInvalid, "there is no commit mode %d", cfg.Commit)
 	case cfg.SessionTimeout < time.Second || cfg.SessionTimeout > time.Hour:
 		return errs.New(ErrInvalid, "the session timeout must be from 1s to 1h; got %v", cfg.SessionTimeout)
@@ -141,6 +147,8 @@ func cursorFrom(v group.View) Cursor { return Cursor{v.Topic, v.Partition, v.Nex
 // Run, All, Next and Buffered are for one goroutine at a time. The other methods are safe for concurrent use.
 type Consumer struct {
 	inner *consumer.Consumer
+	// transactional is set with CommitInTransaction.
+	transactional bool
 }
 
 // NewConsumer joins a group. ctx bounds only this call. Partitions may be given to the consumer from then on, so read
@@ -150,13 +158,14 @@ func (c *Client) NewConsumer(ctx context.Context, cfg ConsumerConfig) (*Consumer
 	if err := cfg.check(); err != nil {
 		return nil, err
 	}
+	transactional := cfg.Commit == CommitInTransaction
 	settings := consumer.Config{
 		Config: fetch.Config{
 			Topics: xslices.Distinct(cfg.Topics), From: cfg.From.inner, UntilEnd: cfg.UntilEnd,
 			BufferBytes: cmp.Or(cfg.BufferBytes, defaultPrefetchBytes), OnWait: cfg.OnWait,
 		},
 		Group: cfg.Group, Member: cfg.Member, SessionTimeout: cfg.SessionTimeout,
-		CommitBefore: cfg.Commit == CommitBefore, CommitManual: cfg.Commit == CommitManual,
+		CommitBefore: cfg.Commit == CommitBefore, CommitManual: cfg.Commit == CommitManual || transactional,
 		OnGained: cfg.onGained, OnLost: cfg.onLost,
 	}
 	if cfg.Plan != nil {
@@ -171,10 +180,11 @@ func (c *Client) NewConsumer(ctx context.Context, cfg ConsumerConfig) (*Consumer
 	if err != nil {
 		return nil, err
 	}
-	return &Consumer{inner}, nil
+	return &Consumer{inner, transactional}, nil
 }
 
-// Run calls handle with each message in turn. With CommitAfter, a message is committed once handle returns nil.
+// Run calls handle with each message in turn. With CommitAfter, a message counts as processed once handle returns nil,
+// and its commit follows in the background.
 //
 // It returns nil at the end that UntilEnd set, and otherwise the first error from handle or from Next, which includes a
 // *Gap unless OnGap is set. It may then be called again. A message that handle failed or panicked on is not committed
@@ -222,6 +232,9 @@ func (c *Consumer) All(ctx context.Context) iter.Seq2[Message, error] { return m
 // ErrUnauthenticated, ErrForbidden, ErrClosed, or a partition's fault such as ErrCorrupt, which lasts until Seek is
 // called on the partition, or the member loses it.
 func (c *Consumer) Next(ctx context.Context) (Message, error) {
+	if c.transactional {
+		return Message{}, errs.New(ErrInvalid, "with CommitInTransaction, read with Transactor.Process or Tx.Receive")
+	}
 	var item fetch.Item
 	if err := c.inner.Next(ctx, &item); err != nil {
 		return Message{}, err
@@ -230,17 +243,23 @@ func (c *Consumer) Next(ctx context.Context) (Message, error) {
 }
 
 // Buffered reports whether Next has something to return without waiting. When it is false, flush any output and mark
-// it.
+// the messages that it came from.
 func (c *Consumer) Buffered() bool { return c.inner.Buffered() }
 
 // Mark says that a message has been processed, as have all before it in its partition. It does not block: the commit
-// follows within about 100 ms, and is retried for as long as the partition is held. After that, Mark does nothing.
+// follows within about 100 ms, and is retried while the partition is held. Mark ignores a lost partition.
 func (c *Consumer) Mark(m Message) {
-	c.inner.Member.Mark(group.Key{Topic: m.Topic, Partition: m.Partition}, m.Offset+1)
+	if !c.transactional {
+		c.inner.Member.Mark(group.Key{Topic: m.Topic, Partition: m.Partition}, m.Offset+1)
+	}
 }
 
 // MarkAll marks every message that has been returned, the last one included.
-func (c *Consumer) MarkAll() { c.inner.Member.MarkAll() }
+func (c *Consumer) MarkAll() {
+	if !c.transactional {
+		c.inner.Member.MarkAll()
+	}
+}
 
 // Commit commits what has been marked, by the user or by CommitAfter, and waits until that is in the metastore. It
 // fails with ErrNotHeld if a partition was taken away first, unless Next has dealt with that loss already. After
@@ -258,9 +277,9 @@ func (c *Consumer) Resume(topic string, partition int) {
 	c.inner.Member.SetPaused(group.Key{Topic: topic, Partition: partition}, false)
 }
 
-// Seek moves the group's cursor in a partition that this member holds, forwards or back, and blocks until the next
-// message of it will come from there. It calls neither OnLost nor OnGained. It fails with ErrNotHeld if the partition
-// is another's. After ErrUnavailable or cancellation the cursor may yet move.
+// Seek moves the group's cursor in a partition that this member holds, forwards or back, and blocks until that
+// partition's next message is sure to come from the new position. It calls neither OnLost nor OnGained. It fails with
+// ErrNotHeld if the partition is another's. After ErrUnavailable or cancellation the cursor may yet move.
 func (c *Consumer) Seek(ctx context.Context, topic string, partition int, to Position) error {
 	return c.inner.Seek(ctx, group.Key{Topic: topic, Partition: partition}, to.inner)
 }
@@ -294,7 +313,7 @@ func (plan Planner) answer(request *brokerapi.PlanRequest) []*brokerapi.Share {
 type Share struct {
 	Topic     string
 	Partition int
-	// Member comes as it is in the current plan, and is empty if there is none.
+	// Member is the Planner's to set. It starts as the partition's member in the current plan, or empty.
 	Member string
 	// Removed says that a resize has removed the partition, so that it has little left to read.
 	Removed bool

@@ -355,7 +355,7 @@ func TestBadConsumerSettingsAreRefused(t *testing.T) {
 		"one topic":   {Group: "g"},
 		"member name": {Group: "g", Topics: topics, Member: "a b"},
 		"session":     {Group: "g", Topics: topics, SessionTimeout: time.Millisecond},
-		"commit mode": {Group: "g", Topics: topics, Commit: 3},
+		"commit mode": {Group: "g", Topics: topics, Commit: client.CommitInTransaction + 1},
 		"buffer":      {Group: "g", Topics: topics, BufferBytes: -1},
 		"negative":    {Group: "g", Topics: topics, From: client.AtOffset(-1)},
 	} {

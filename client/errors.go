@@ -7,7 +7,22 @@ var (
 	// ErrNotStored means that the message is not in the topic and never will be. Sending it again cannot duplicate it.
 	ErrNotStored = errs.NotStored
 	// ErrOutcomeUnknown means that the message may be stored, once, now or later. Sending it again may duplicate it.
+	// From Transact, it means that the transaction may have committed, or may yet: see Client.ResolveTransaction.
 	ErrOutcomeUnknown = errs.OutcomeUnknown
+)
+
+// The errors of transactions.
+var (
+	// ErrAborted means that a transaction has not committed and never will. The error matches the reason too.
+	ErrAborted = errs.Aborted
+	// ErrFenced means that another transactor has taken this one's id. Every later transaction fails with it.
+	ErrFenced = errs.Fenced
+	// ErrTransactionExpired means that a transaction was open for longer than its timeout, or that ResolveTransaction
+	// has aborted it.
+	ErrTransactionExpired = errs.TransactionExpired
+	// ErrTransactorNotFound means that the cluster has forgotten a transactional id, as after a restore, or how one of its
+	// transactions ended. A transactor takes its id anew for the next transaction.
+	ErrTransactorNotFound = errs.TransactorNotFound
 )
 
 // The reasons for which calls fail. Of these, only ErrUnavailable and ErrNotEnoughBookies are worth retrying unchanged.
@@ -37,6 +52,10 @@ var (
 	ErrQueueExists = errs.QueueExists
 	// ErrLeaseLost means that a job is no longer this worker's, or soon may not be.
 	ErrLeaseLost = errs.LeaseLost
+	// ErrJobNotFound means that a queue has no such job, or that the job is not in a state that the call is for.
+	ErrJobNotFound = errs.JobNotFound
+	// ErrJobTimedOut means that a handler has run for its queue's JobTimeout.
+	ErrJobTimedOut = errs.JobTimedOut
 	// ErrInvalid means that an argument or setting is wrong.
 	ErrInvalid = errs.Invalid
 	// ErrTooLarge means that something is over a limit, which the error names.

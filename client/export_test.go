@@ -10,3 +10,7 @@ func (c *Client) ShortenProducerIdle(idle time.Duration) { c.conn.ProducerIdle =
 
 // ShortenReportDelay changes how long a new client's waits go unreported.
 func (c *Client) ShortenReportDelay(delay time.Duration) { c.conn.ReportDelay = delay }
+
+// HoldBackForever lifts the limit on how long a new client's producers hold back later batches for the sake of earlier
+// unkeyed messages. A machine that stalls past the limit rightly leaves those messages in a partition that is down.
+func (c *Client) HoldBackForever() { c.conn.MaxHoldBack = Forever }

@@ -3,6 +3,7 @@ package client_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"strconv"
 	"strings"
@@ -13,12 +14,13 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/quire-mq/quire/client"
-	"github.com/quire-mq/quire/integration/quiretest"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/testcluster"
 	"github.com/quire-mq/quire/internal/testkit"
 )
 
 func TestMain(m *testing.M) {
-	testkit.SetParallel(16, 8)
+	testkit.SetParallel(24, 8)
 	goleak.VerifyTestMain(m)
 }
 
@@ -34,17 +36,18 @@ type fixture struct {
 	*network
 	t       *testing.T
 	ctx     context.Context
-	cluster *quiretest.Cluster
+	brokers []string
 	client  *client.Client
+	cluster *testcluster.Cluster
 }
 
 func setUp(t *testing.T, partitions int) *fixture {
 	t.Helper()
 	t.Parallel()
-	cluster := quiretest.Start(t, quiretest.Brokers(2))
+	cluster := testcluster.Start(t, testcluster.Config{Brokers: 2})
 	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 	t.Cleanup(cancel)
-	f := &fixture{network: newNetwork(t), t: t, ctx: ctx, cluster: cluster, client: cluster.Client()}
+	f := &fixture{network: newNetwork(t), t: t, ctx: ctx, brokers: testcluster.Addrs(cluster.Brokers), client: cluster.Client(), cluster: cluster}
 	f.create(topic, client.TopicSettings{Partitions: partitions})
 	return f
 }
@@ -61,10 +64,22 @@ func (f *fixture) create(name string, settings client.TopicSettings) client.Topi
 	return created
 }
 
+// createGroups makes groups that have neither members nor cursors, and returns their names, which are long, in order.
+func (f *fixture) createGroups(count int) (names []string) {
+	f.t.Helper()
+	var commands []*metaapi.Command
+	for i := range count {
+		names = append(names, fmt.Sprintf("%0249d", i))
+		commands = append(commands, &metaapi.Command{CreateGroup: &metaapi.CreateGroup{Name: names[i]}})
+	}
+	f.check(errors.Join(f.cluster.Mirror().ProposeAll(f.ctx, commands)...))
+	return names
+}
+
 func (f *fixture) connect(cfg client.Config) *client.Client {
 	f.t.Helper()
 	if cfg.Dial = f.dial; cfg.Brokers == nil {
-		cfg.Brokers = f.cluster.Brokers()
+		cfg.Brokers = f.brokers
 	}
 	c, err := client.New(cfg)
 	f.check(err)

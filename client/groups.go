@@ -9,8 +9,8 @@ import (
 	"github.com/quire-mq/quire/client/internal/conn"
 	"github.com/quire-mq/quire/client/internal/errs"
 	"github.com/quire-mq/quire/client/internal/fetch"
-	"github.com/quire-mq/quire/client/internal/xslices"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/xslices"
 )
 
 // A Group is a set of consumers that share topics and cursors.
@@ -36,6 +36,8 @@ type GroupDescription struct {
 	// Members is in order of id.
 	Members    []GroupMember
 	Partitions []GroupPartition
+	// Protocol is what the members speak: "quire" or "kafka". It is empty while there are none.
+	Protocol string
 }
 
 // A GroupPartition is a group's progress in one partition.
@@ -60,7 +62,7 @@ type GroupPartition struct {
 
 // ListGroups returns every group, in order of name.
 func (c *Client) ListGroups(ctx context.Context) ([]Group, error) {
-	groups, err := get(ctx, c.conn, brokerClient.ListGroups)
+	groups, err := list(ctx, c.conn, pagedClient.ListGroups)
 	return xslices.Map(groups, groupFrom), err
 }
 
@@ -73,7 +75,7 @@ func (c *Client) DescribeGroup(ctx context.Context, group string) (description G
 		d, err := b.DescribeGroup(ctx, group, false)
 		if err == nil {
 			partitions := xslices.Map(d.Partitions, groupPartitionFrom)
-			description = GroupDescription{d.Name, d.Coordinator, d.Leader, membersFrom(d.Members), partitions}
+			description = GroupDescription{d.Name, d.Coordinator, d.Leader, membersFrom(d.Members), partitions, d.Protocol}
 		}
 		return err
 	})

@@ -6,9 +6,9 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/client/internal/fetch"
-	"github.com/quire-mq/quire/client/internal/xslices"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/record"
+	"github.com/quire-mq/quire/internal/xslices"
 )
 
 // A Message is what a producer sends and a reader returns.
@@ -62,7 +62,7 @@ func (g *Gap) Error() string {
 type GapReason string
 
 const (
-	// GapExpired means that retention removed the messages.
+	// GapExpired means that retention or a truncation removed the messages.
 	GapExpired GapReason = "expired"
 	// GapLost means that storage failed. The range is an upper bound on the loss: much of it may never have been written.
 	GapLost GapReason = "lost"

@@ -57,6 +57,9 @@ func (f *frame) edit(s thrift.TStruct, change func()) {
 	}
 }
 
+// dropArguments makes a call what a broker takes it for if it knows none of its arguments.
+func (f *frame) dropArguments() { f.body = []byte{thrift.STOP} }
+
 func newNetwork(t *testing.T) *network {
 	t.Helper()
 	n := &network{t: t, resolve: func(addr string) string { return addr }}

@@ -16,13 +16,13 @@ import (
 type Acks int
 
 const (
-	// AcksQuorum waits until the topic's quorum of bookies have synced it or, in a buffered topic, written it.
+	// AcksQuorum waits until the topic's quorum of bookies have synced the message or, in a buffered topic, written it.
 	AcksQuorum Acks = iota
 	// AcksNone waits until the partition's owner has taken it. There is no offset, and it may be lost.
 	AcksNone
 	// AcksOne waits until one bookie has it. There is no offset, and it may be lost.
 	AcksOne
-	// AcksAll waits for every bookie still written to, and at least the quorum.
+	// AcksAll waits for every bookie that the owner is still writing to, and never for fewer than the quorum.
 	AcksAll
 )
 
@@ -31,16 +31,27 @@ var wireAcks = [...]brokerapi.Acks{
 	AcksOne: brokerapi.Acks_ONE, AcksAll: brokerapi.Acks_ALL,
 }
 
-// Compression says how batches are compressed.
+// Compression says how batches are compressed. A batch that would not shrink is left as it is. A large one is first
+// sampled at both ends, and left if neither sample shrinks.
 type Compression int
 
 const (
-	// CompressionSnappy compresses each batch that shrinks by it. A large one is first sampled at both ends, and left
-	// alone if neither shrinks.
+	// CompressionSnappy is quick, and every release reads it.
 	CompressionSnappy Compression = iota
 	// CompressionNone saves the time where messages are known not to shrink.
 	CompressionNone
+	// CompressionZstd shrinks most messages furthest.
+	CompressionZstd
+	// CompressionLZ4 is about as quick as snappy.
+	CompressionLZ4
+	// CompressionGzip is the slowest.
+	CompressionGzip
 )
+
+var codecs = map[Compression]record.Codec{
+	CompressionSnappy: record.Snappy, CompressionNone: record.Uncompressed,
+	CompressionZstd: record.Zstd, CompressionLZ4: record.LZ4, CompressionGzip: record.Gzip,
+}
 
 const (
 	defaultBatchBytes  = 512 << 10
@@ -60,15 +71,16 @@ type ProducerConfig struct {
 	// Linger is how long a batch that is not full waits for more messages. By default it waits only while its broker is
 	// busy with earlier ones, so a lone message goes at once and batches grow with the load.
 	Linger time.Duration
-	// BufferBytes bounds the messages that await their outcome; sending blocks once it is reached. The default is 32 MiB.
-	// When a message without a key is sent, up to BufferBytes of messages that wait for failing partitions are not
-	// counted, so the buffer can grow to twice this size.
+	// BufferBytes bounds the messages that await their outcome; sending blocks once it is reached. The default is 32
+	// MiB. A message without a key can go to another partition, so messages that are stuck behind a failing partition
+	// should not block it. When it is sent, up to BufferBytes of stuck messages do not count towards the limit, so the
+	// buffer can reach twice this size.
 	BufferBytes int
 
 	// AllowDuplicates chooses availability over deduplication for messages without a key. By default they leave a failing
-	// partition only if it is certain that they are not stored there. With this, those of unknown outcome leave too, after
-	// a second without progress, and so may be stored in more than one partition. They may also follow later messages in
-	// the partition that they move to.
+	// partition only if it is certain that they are not stored there. If this is set, messages whose outcome is unknown
+	// leave too, after a second without progress, and so may be stored in more than one partition. They may also follow
+	// later messages in the partition that they move to.
 	AllowDuplicates bool
 
 	// Partitioner chooses a message's partition, from 0 to partitions-1. By default a key picks the partition that it
@@ -84,7 +96,7 @@ func (cfg ProducerConfig) check() error {
 	switch {
 	case cfg.Acks < AcksQuorum || cfg.Acks > AcksAll:
 		return errs.New(ErrInvalid, "acks %d is not one of the Acks constants", cfg.Acks)
-	case cfg.Compression != CompressionSnappy && cfg.Compression != CompressionNone:
+	case cfg.Compression < CompressionSnappy || cfg.Compression > CompressionGzip:
 		return errs.New(ErrInvalid, "compression %d is not one of the Compression constants", cfg.Compression)
 	case cfg.BatchBytes < 0 || cfg.BufferBytes < 0 || cfg.Linger < 0:
 		return errs.New(ErrInvalid, "a producer's batch size, buffer size and linger cannot be negative")
@@ -108,8 +120,8 @@ type Receipt struct {
 // none is stored after an earlier one is known to be missing. Messages accepted after that are tried afresh.
 //
 // A message that has no key, and that neither SendTo nor a Partitioner has placed, avoids partitions that are failing
-// or slow. If its partition fails, it moves to one that works and has been sent no later message. Failing that it
-// waits, as every other message does.
+// or slow. If its partition fails, it moves to a healthy partition to which this producer has sent no later message. If
+// there is no such partition, it waits, as every other message does.
 //
 // When the topic is resized, the messages not yet stored are routed again, in order and ahead of any that are accepted
 // later. Each key keeps its order. A message that the resize sends to another partition follows those already there.
@@ -123,9 +135,17 @@ func (c *Client) NewProducer(ctx context.Context, topic string, cfg ProducerConf
 	if err := cfg.check(); err != nil {
 		return nil, err
 	}
+	inner, err := producer.New(ctx, c.conn, topic, cfg.settings())
+	if err != nil {
+		return nil, err
+	}
+	return &Producer{inner, cfg.Partitioner}, nil
+}
+
+func (cfg ProducerConfig) settings() producer.Config {
 	settings := producer.Config{
 		Acks:            wireAcks[cfg.Acks],
-		Compress:        cfg.Compression == CompressionSnappy,
+		Codec:           codecs[cfg.Compression],
 		BatchBytes:      cmp.Or(cfg.BatchBytes, defaultBatchBytes),
 		BufferBytes:     cmp.Or(cfg.BufferBytes, defaultBufferBytes),
 		Linger:          cfg.Linger,
@@ -137,11 +157,7 @@ func (c *Client) NewProducer(ctx context.Context, topic string, cfg ProducerConf
 			return cfg.Partitioner(m, partitions)
 		}
 	}
-	inner, err := producer.New(ctx, c.conn, topic, settings)
-	if err != nil {
-		return nil, err
-	}
-	return &Producer{inner, cfg.Partitioner}, nil
+	return settings
 }
 
 // Topic returns the topic as the producer now routes by it. The producer learns of a change when that affects a
@@ -163,9 +179,9 @@ func (p *Producer) SendTo(ctx context.Context, partition int, m Message) (Receip
 	return await(ctx, func(done func(Receipt, error)) error { return p.SendToAsync(ctx, partition, m, done) })
 }
 
-// SendAsync copies a message into the producer's buffer and returns. It blocks while the buffer is full, and to ask
-// whether the topic has changed before it refuses a message for its size or partition. ctx bounds only those waits. If
-// it returns an error, which matches ErrNotStored, done is never called.
+// SendAsync copies a message into the producer's buffer and returns. It blocks while the buffer is full. Before it
+// refuses a message for its size or partition, it also blocks to ask whether the topic has changed. ctx bounds only
+// those waits. If it returns an error, which matches ErrNotStored, done is never called.
 //
 // Otherwise done, unless nil, is called once with the outcome. Callbacks run one at a time, and in the order stored
 // within a partition. A message takes up room until its callback returns, so a callback must not wait on the producer:
@@ -184,8 +200,8 @@ func (p *Producer) SendToAsync(ctx context.Context, partition int, m Message, do
 // first, the producer goes on trying.
 //
 // Its error is the first failure among those messages, or ErrLost. After one Flush has reported a failure, no later
-// Flush of this producer returns nil: one that has no new failure to report returns ErrFailedEarlier. To learn the fate
-// of some messages alone, use Send or callbacks.
+// Flush of this producer returns nil: one that has no new failure to report returns ErrFailedEarlier. To learn the
+// outcome of particular messages, use Send or callbacks.
 func (p *Producer) Flush(ctx context.Context) error { return p.inner.Flush(ctx) }
 
 // Close refuses further messages, flushes, and returns as Flush does. If ctx ends first, the messages left fail with
@@ -208,7 +224,7 @@ func (p *Producer) send(ctx context.Context, to producer.Destination, m *Message
 		partitioner = func(partitions int) int { return p.partitioner(*m, partitions) }
 	}
 	if done == nil {
-		return p.inner.Send(ctx, &r, to, partitioner, nil)
+		return p.inner.Send(ctx, &r, to, partitioner, nil) // A nil function would become an interface that is not nil.
 	}
 	return p.inner.Send(ctx, &r, to, partitioner, done)
 }

@@ -2,13 +2,17 @@ package client_test
 
 import (
 	"context"
+	"fmt"
 	"slices"
 	"strconv"
+	"sync/atomic"
 	"testing"
 
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/record"
+	"github.com/quire-mq/quire/internal/testcluster"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 // isProbe reports whether a request has nothing but a message without a value.
@@ -134,7 +138,9 @@ func (f *fixture) wantAscending(count int) {
 
 func TestUnkeyedMessagesLeaveAFailingPartitionWithoutPassingEachOther(t *testing.T) {
 	f := setUp(t, 2)
-	p := f.producer(f.connect(client.Config{}), client.ProducerConfig{BatchBytes: 100})
+	c := f.connect(client.Config{})
+	c.HoldBackForever()
+	p := f.producer(c, client.ProducerConfig{BatchBytes: 100})
 	f.answerInstead(reaches(0), refusing(brokerapi.ErrorCode_UNAVAILABLE))
 	for i, value := range numbers(0, 60) {
 		if i%3 == 0 {
@@ -147,6 +153,77 @@ func TestUnkeyedMessagesLeaveAFailingPartitionWithoutPassingEachOther(t *testing
 	f.wantAscending(60)
 }
 
+// startStalled returns a single-copy topic whose partition 0 has lost its owner and its bookie, and so cannot be taken
+// over until the first bookie is back. Partition 1 takes writes.
+func startStalled(t *testing.T) (*testcluster.Cluster, client.Topic) {
+	t.Helper()
+	c := testcluster.Start(t, testcluster.Config{Bookies: 1, Brokers: 2})
+	created := c.CreateTopic(topic, client.TopicSettings{Partitions: 2, Replicas: 1})
+	for partition, owner := range c.Brokers {
+		testkit.Check(t, c.Client().MovePartition(t.Context(), topic, partition, owner.Addr()))
+		c.Owner(created, partition, c.Brokers[1-partition])
+	}
+	c.AddBookie()
+	c.Kill(c.Brokers[0], c.Bookies[0])
+	c.Until("partition 1 takes writes on the other bookie", func() bool {
+		request := &brokerapi.SendRequest{Topic: topic, Partition: new(int32(1)), Messages: []*brokerapi.Message{{}}}
+		receipts, err := c.Brokers[1].BrokerAPI().Send(t.Context(), request)
+		return err == nil && receipts[0].Error == nil
+	})
+	return c, created
+}
+
+func TestUnkeyedMessagesLeaveAStalledPartitionAndKeyedOnesWait(t *testing.T) {
+	t.Parallel()
+	c, created := startStalled(t)
+	cl := c.Client()
+	cl.HoldBackForever()
+	p := testkit.Must(cl.NewProducer(t.Context(), topic, client.ProducerConfig{BatchBytes: 100}))(t)
+	keyForZero := []byte{0}
+	for record.Partition(keyForZero, 2) != 0 {
+		keyForZero[0]++
+	}
+
+	// Keyed and unkeyed messages take turns, so that they share batches and both partitions get some of the unkeyed.
+	const count = 40
+	var receipts [count]atomic.Pointer[client.Receipt]
+	for n, value := range numbers(0, count) {
+		m := text(value)
+		if n%2 == 0 {
+			m.Key = keyForZero
+		}
+		testkit.Check(t, p.SendAsync(t.Context(), m, func(r client.Receipt, err error) {
+			if err == nil {
+				receipts[n].Store(&r)
+			}
+		}))
+	}
+	for n := 1; n < count; n += 2 {
+		c.Until(fmt.Sprint("message ", n, " is acknowledged"), func() bool { return receipts[n].Load() != nil })
+	}
+	c.Bookies[0].Start()
+	testkit.Check(t, p.Close(t.Context()))
+
+	// Partition 0 must hold the even numbers and partition 1 the odd, once each, in order, and where the receipts say.
+	next := []int{0, 1}
+	for _, m := range c.ReadAll(created) {
+		if m.Value == nil {
+			continue
+		}
+		n := next[m.Partition]
+		if n >= count || string(m.Value) != strconv.Itoa(n) {
+			t.Fatalf("partition %d holds message %s where %d is due", m.Partition, m.Value, n)
+		}
+		if r := receipts[n].Load(); r == nil || r.Partition != m.Partition || r.Offset != m.Offset {
+			t.Fatalf("message %d is at offset %d of partition %d, but has the receipt %+v", n, m.Offset, m.Partition, r)
+		}
+		next[m.Partition] += 2
+	}
+	if min(next[0], next[1]) < count {
+		t.Fatalf("the partitions end before the messages %v", next)
+	}
+}
+
 func TestUnkeyedMessageStaysWhenEveryOtherPartitionHasALaterOne(t *testing.T) {
 	f := setUp(t, 2)
 	p := f.producer(f.connect(client.Config{Timeout: 2 * shortTimeout}), client.ProducerConfig{})
@@ -155,23 +232,27 @@ func TestUnkeyedMessageStaysWhenEveryOtherPartitionHasALaterOne(t *testing.T) {
 		f.check(err)
 	}
 	// A refusal for the rate is no sign of trouble, so the message waits while a later one is stored elsewhere.
+	var code atomic.Int64
+	code.Store(int64(brokerapi.ErrorCode_OVER_RATE))
 	chosen, passed := make(chan int32, 1), make(chan struct{})
 	failing := int32(-1)
-	f.answerInstead(func(r *brokerapi.ProduceRequest) bool {
+	f.answerInsteadWith(func(r *brokerapi.ProduceRequest) bool {
 		if failing < 0 {
 			failing = r.Batches[0].Partition
 			chosen <- failing
 		}
 		return reaches(failing)(r)
-	}, refusing(brokerapi.ErrorCode_OVER_RATE))
-	f.check(p.SendAsync(f.ctx, text("2"), func(client.Receipt, error) { close(passed) }))
+	}, func() brokerapi.Receipt { return refusing(brokerapi.ErrorCode(code.Load())) })
+	var outcome error
+	f.check(p.SendAsync(f.ctx, text("2"), func(_ client.Receipt, err error) { outcome = err; close(passed) }))
 	stuck := <-chosen
 	_, err := p.SendTo(f.ctx, int(1-stuck), text("3"))
 	f.check(err)
-	f.answerInstead(reaches(stuck), refusing(brokerapi.ErrorCode_UNAVAILABLE))
+	code.Store(int64(brokerapi.ErrorCode_UNAVAILABLE))
 	f.wait(passed, "the message's outcome")
 	f.heal()
 	f.wantAscending(3)
+	wantError(t, outcome, client.ErrUnavailable, client.ErrNotStored)
 }
 
 func TestMessagesThatAResizeRoutesAgainKeepTheirOrder(t *testing.T) {

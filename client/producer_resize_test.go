@@ -35,7 +35,7 @@ func (f *fixture) storedByLayout() map[int32][]client.Message {
 	f.t.Helper()
 	pool := rpc.NewPool(nil, time.Minute)
 	defer pool.Close()
-	api := brokerapi.NewBrokerClient(pool.Conn(f.cluster.Brokers()[0]))
+	api := brokerapi.NewBrokerClient(pool.Conn(f.brokers[0]))
 	ranges, err := f.client.Offsets(f.ctx, topic)
 	f.check(err)
 	stored := map[int32][]client.Message{}

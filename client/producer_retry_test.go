@@ -15,6 +15,12 @@ import (
 // answerInstead keeps the produce calls that match from storing anything, and
 // gives each of their batches the receipt.
 func (f *fixture) answerInstead(match func(*brokerapi.ProduceRequest) bool, receipt brokerapi.Receipt) {
+	f.answerInsteadWith(match, func() brokerapi.Receipt { return receipt })
+}
+
+// answerInsteadWith is answerInstead for an answer that changes. Calling answerInstead again would let the real reply to
+// a request in flight through, and that refuses the emptied batch for good.
+func (f *fixture) answerInsteadWith(match func(*brokerapi.ProduceRequest) bool, receipt func() brokerapi.Receipt) {
 	replaced := map[string]bool{}
 	f.setTap(func(fr *frame) {
 		call := fr.addr + string(fr.head[len(fr.head)-4:])
@@ -32,7 +38,7 @@ func (f *fixture) answerInstead(match func(*brokerapi.ProduceRequest) bool, rece
 			var result brokerapi.BrokerProduceResult
 			fr.edit(&result, func() {
 				for i := range result.Success {
-					result.Success[i] = &receipt
+					result.Success[i] = new(receipt())
 				}
 			})
 		}

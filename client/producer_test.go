@@ -224,11 +224,15 @@ func TestEveryConcurrentFlushReportsAMessageThatWasNotStored(t *testing.T) {
 	f := setUp(t, 1)
 	p := f.producer(f.connect(client.Config{Timeout: shortTimeout}), client.ProducerConfig{})
 	f.answerInstead(always, refusing(brokerapi.ErrorCode_NOT_ENOUGH_BOOKIES))
+	// All the messages go before any flush, so that every flush waits for the same failures.
+	values := numbers(0, 8)
+	for _, value := range values {
+		f.check(p.SendAsync(f.ctx, text(value), nil))
+	}
 	var callers sync.WaitGroup
-	for _, value := range numbers(0, 8) {
+	for _, value := range values {
 		callers.Go(func() {
-			err := errors.Join(p.SendAsync(f.ctx, text(value), nil), p.Flush(f.ctx))
-			if !errors.Is(err, client.ErrNotStored) {
+			if err := p.Flush(f.ctx); !errors.Is(err, client.ErrNotStored) {
 				t.Errorf("the sender of message %s was told %v", value, err)
 			}
 		})

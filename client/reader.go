@@ -10,7 +10,7 @@ import (
 
 	"github.com/quire-mq/quire/client/internal/errs"
 	"github.com/quire-mq/quire/client/internal/fetch"
-	"github.com/quire-mq/quire/client/internal/xslices"
+	"github.com/quire-mq/quire/internal/xslices"
 )
 
 const defaultPrefetchBytes = 16 << 20
@@ -42,7 +42,8 @@ type ReaderConfig struct {
 	// Topics names at least one topic.
 	Topics []string
 	// Partitions chooses the partitions to read, of each topic. The default is all, which follows a resize: an added
-	// partition is read from its beginning, and a removed one to its end. Only a Consumer keeps a key's order through one.
+	// partition is read from its beginning, and a removed one to its end. Only a Consumer keeps a key's messages in order
+	// across a resize.
 	Partitions []int
 	// From is where to start in each partition. The default is Earliest.
 	From Position
@@ -52,8 +53,8 @@ type ReaderConfig struct {
 	BufferBytes int
 	// OnWait, if set, is told why a partition has been unreadable for two seconds, as when the only bookie that has its
 	// next message is offline. The wait goes on, and ends by itself or at Config.Timeout. Each reason is given at most
-	// once a minute. If many arise together, it gets three, and the third counts the rest. It runs inside NewReader and
-	// Next, and must not call the reader. Without it, a reader that has no timeout logs the reasons with log/slog.
+	// once a minute. If many arise together, OnWait gets three, and the third counts the others. It runs inside NewReader
+	// and Next, and must not call the reader. Without it, a reader that has no timeout logs the reasons with log/slog.
 	OnWait func(reason error)
 }
 
@@ -66,7 +67,7 @@ type Reader struct {
 }
 
 // NewReader returns a reader, once it has found where to start in every partition. ctx bounds only this call. Fetching
-// begins with the first Next, so Seek can first give each partition its own start at no cost in messages.
+// begins with the first Next, so Seek can first give each partition its own start without wasting a fetch.
 func (c *Client) NewReader(ctx context.Context, cfg ReaderConfig) (*Reader, error) {
 	if len(cfg.Topics) == 0 {
 		return nil, errs.New(ErrInvalid, "a reader needs at least one topic")

@@ -176,6 +176,10 @@ func TestCloseEndsAWaitingNext(t *testing.T) {
 func TestBacklogsTakeTurnsAndAreFetchedOnlyALittleAhead(t *testing.T) {
 	f := setUp(t, 3)
 	const each, size = 30, 1000
+	// One broker has every partition, so that the order does not depend on which owner is quicker.
+	for partition := range 3 {
+		f.check(f.client.MovePartition(f.ctx, topic, partition, f.brokers[0]))
+	}
 	p := f.producer(f.client, client.ProducerConfig{BatchBytes: 1, Compression: client.CompressionNone})
 	for i := range 3 * each {
 		f.check(p.SendToAsync(f.ctx, i%3, client.Message{Value: make([]byte, size)}, nil))
@@ -183,7 +187,6 @@ func TestBacklogsTakeTurnsAndAreFetchedOnlyALittleAhead(t *testing.T) {
 	f.check(p.Close(f.ctx))
 	var fetched atomic.Int32
 	f.onFetched(func(result *brokerapi.Fetched) { fetched.Add(int32(len(result.Batches))) })
-	// Through one address, so that the order does not depend on which owner is quicker.
 	r := f.reader(f.behindBalancer(func(string) string { return refused }), client.ReaderConfig{BufferBytes: 4 * size})
 	read := make([]int, 3)
 	for i := range each {
@@ -272,9 +275,13 @@ func TestNewMessageDoesNotWaitBehindAnotherPartitionsBacklog(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			f := setUp(t, 3)
 			f.fillBacklog(0)
-			from := open(f, 3*backlogBytes/2)
-			_, err := from.Next(f.ctx)
-			f.check(err)
+			// The whole backlog fits, and takes far more than the half of the buffer at which fetching in bulk stops.
+			from := open(f, 5*backlogBytes/4)
+			for range 10 {
+				_, err := from.Next(f.ctx)
+				f.check(err)
+				time.Sleep(20 * time.Millisecond) // the slow handler
+			}
 			f.fill(2, "news")
 			for passed := 0; ; passed++ {
 				m, err := from.Next(f.ctx)

@@ -6,9 +6,9 @@ import (
 	"strings"
 
 	"github.com/quire-mq/quire/client/internal/errs"
-	"github.com/quire-mq/quire/client/internal/xslices"
 	"github.com/quire-mq/quire/internal/authtoken"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/xslices"
 )
 
 // TokenSettings say what the bearer of a token may do. To change them, make another token and revoke this one.
@@ -111,10 +111,7 @@ func splitRight(patterns []string) (names, prefixes []string) {
 }
 
 func joinRight(names, prefixes []string) []string {
-	for _, prefix := range prefixes {
-		names = append(names, prefix+"*")
-	}
-	return names
+	return append(names, xslices.Map(prefixes, func(prefix string) string { return prefix + "*" })...)
 }
 
 func countNames(t *brokerapi.Token) int {

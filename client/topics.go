@@ -8,9 +8,9 @@ import (
 	"github.com/quire-mq/quire/client/internal/conn"
 	"github.com/quire-mq/quire/client/internal/errs"
 	"github.com/quire-mq/quire/client/internal/fetch"
-	"github.com/quire-mq/quire/client/internal/xslices"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/limits"
+	"github.com/quire-mq/quire/internal/xslices"
 )
 
 // Unlimited is the size or count that is never reached.
@@ -51,6 +51,15 @@ type TopicSettings struct {
 	// second. All are zero for a synced topic.
 	SyncCount, SyncBytes int64
 	SyncInterval         time.Duration
+
+	// Compact keeps only each key's last message in each partition, at its offset. Every message must then have a key,
+	// and one with a nil value is a tombstone, which deletes its key. Turning it on makes Retention default to Forever and
+	// RetentionBytes to Unlimited, in AlterTopic too. StopCompaction turns it off.
+	Compact bool
+	// CompactInterval is how often the topic is compacted, by default every hour. TombstoneRetention is how long a
+	// tombstone is kept once its key's earlier values are gone, by default a day. Each is at least a second. A topic that
+	// is not compacted has no interval, and keeps any TombstoneRetention for when it is.
+	CompactInterval, TombstoneRetention time.Duration
 }
 
 // A Topic is a named set of partitions.
@@ -84,7 +93,7 @@ type PartitionDescription struct {
 	ID int
 	// Owner is the address of the broker that serves it; empty while none does.
 	Owner string
-	// Start is the earliest offset held, and End the next to be written.
+	// Start is the earliest offset held. End is the next to be written, or the first of an open transaction.
 	Start, End int64
 	// Bookies holds the addresses now written to; none while it is idle.
 	Bookies []string
@@ -92,8 +101,20 @@ type PartitionDescription struct {
 	Removed bool
 	// Gaps are what it has lost from Start on, in order.
 	Gaps []Gap
+	// OpenTransaction is set while a transaction holds the partition's readers up.
+	OpenTransaction *OpenTransaction
 	// Err is set if the owner did not answer. Start and End are then those last recorded.
 	Err error
+}
+
+// An OpenTransaction is the oldest that is open in a partition. Nothing is read from its first message on until it
+// ends.
+type OpenTransaction struct {
+	// TransactionalID is the id of its transactor, or of its Kafka producer.
+	TransactionalID string
+	FirstOffset     int64
+	// Age is how long ago it began. The cluster aborts it at Timeout.
+	Age, Timeout time.Duration
 }
 
 // Offsets is the range of offsets that one partition holds.
@@ -130,6 +151,15 @@ func (c *Client) AlterTopic(ctx context.Context, name string, changes TopicSetti
 	if err != nil {
 		return Topic{}, err
 	}
+	return c.alterTopic(ctx, name, wanted)
+}
+
+// StopCompaction makes a compacted topic keep every message from now on, for as long as its retention says.
+func (c *Client) StopCompaction(ctx context.Context, name string) (Topic, error) {
+	return c.alterTopic(ctx, name, &brokerapi.TopicSettings{Compact: new(false)})
+}
+
+func (c *Client) alterTopic(ctx context.Context, name string, wanted *brokerapi.TopicSettings) (Topic, error) {
 	route, err := c.conn.UpToDate().LookupTopic(ctx, name, 0)
 	if err != nil {
 		return Topic{}, err
@@ -146,7 +176,19 @@ func (c *Client) AlterTopic(ctx context.Context, name string, changes TopicSetti
 // ResizeTopic sets how many of a topic's partitions take writes, and returns the result once every partition has
 // changed over. It moves no data: a removed partition can be read until retention has emptied it. Running producers
 // follow, and keep each key's order. After ErrUnavailable or cancellation the topic may or may not have been resized.
+//
+// It fails with ErrInvalid if it would remove partitions of a topic that Kafka clients have used, since they cannot
+// read a removed partition.
 func (c *Client) ResizeTopic(ctx context.Context, name string, partitions int) (Topic, error) {
+	return c.resizeTopic(ctx, name, partitions, false)
+}
+
+// ForceResizeTopic is ResizeTopic, but also removes partitions of a topic that Kafka clients have used.
+func (c *Client) ForceResizeTopic(ctx context.Context, name string, partitions int) (Topic, error) {
+	return c.resizeTopic(ctx, name, partitions, true)
+}
+
+func (c *Client) resizeTopic(ctx context.Context, name string, partitions int, force bool) (Topic, error) {
 	if partitions < 1 || partitions > limits.Partitions {
 		return Topic{}, errs.New(ErrInvalid, "a topic has 1 to %d partitions; got %d", limits.Partitions, partitions)
 	}
@@ -156,7 +198,7 @@ func (c *Client) ResizeTopic(ctx context.Context, name string, partitions int) (
 	}
 	var topic *brokerapi.Topic
 	err = c.conn.Change(ctx, func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) (err error) {
-		topic, err = a.ResizeTopic(ctx, name, route.Topic.ID, int32(partitions), call)
+		topic, err = a.ResizeTopic(ctx, name, route.Topic.ID, int32(partitions), force, call)
 		return err
 	})
 	return topicFrom(topic), err
@@ -174,9 +216,72 @@ func (c *Client) DeleteTopic(ctx context.Context, name string) error {
 	})
 }
 
+// TruncateTopic drops the messages before a position, in the given partitions or else in all, and returns the range
+// that each then holds. A reader or a group that has yet to read them gets a Gap, and a queue counts them as skipped.
+// It finds the offsets once, so its retries drop no later message. If a partition does not reach the position, or has
+// a transaction before it that stays open for a second, it fails with ErrOffsetOutOfRange and drops nothing.
+func (c *Client) TruncateTopic(
+	ctx context.Context, name string, before Position, partitions ...int,
+) ([]Offsets, error) {
+	topic, ranges, err := c.locate(ctx, name, before, partitions)
+	if err != nil {
+		return nil, err
+	}
+	err = c.conn.Call(ctx, func(ctx context.Context, b brokerClient) error {
+		starts, err := b.TruncateTopic(ctx, name, topic.ID, startsOf(ranges))
+		for i, start := range starts[:min(len(starts), len(ranges))] {
+			ranges[i].Start, ranges[i].End = start.Offset, max(ranges[i].End, start.Offset)
+		}
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	return ranges, nil
+}
+
+// CompactTopic compacts a compacted topic now. It returns once that is done for every message that was stored before
+// the call, which may take longer than Config.Timeout, and includes the wait for open transactions. It fails with
+// ErrInvalid if a queue has yet to finish one of those messages. If ctx ends first, the compaction goes on.
+func (c *Client) CompactTopic(ctx context.Context, name string) error {
+	topic, ranges, err := c.locate(ctx, name, Latest(), nil)
+	for done := false; err == nil && !done; {
+		err = c.conn.Call(ctx, func(ctx context.Context, b brokerClient) (err error) {
+			done, err = b.CompactTopic(ctx, name, topic.ID, startsOf(ranges))
+			return err
+		})
+	}
+	return err
+}
+
+// locate returns the range from a position to the end of what is written, in the given partitions or else in all.
+func (c *Client) locate(ctx context.Context, name string, p Position, partitions []int) (conn.Topic, []Offsets, error) {
+	route, err := c.conn.UpToDate().LookupTopic(ctx, name, 0)
+	if err != nil {
+		return conn.Topic{}, nil, err
+	}
+	topic := conn.TopicFrom(route.Topic)
+	if partitions, err = fetch.Choose(name, partitions, len(route.Owners)); err != nil {
+		return topic, nil, err
+	}
+	p.inner.Uncommitted = true
+	bounds, err := fetch.Locate(ctx, c.conn, topic, partitions, p.inner)
+	ranges := make([]Offsets, len(bounds))
+	for i, b := range bounds {
+		ranges[i] = Offsets{partitions[i], b.From, b.End}
+	}
+	return topic, ranges, err
+}
+
+func startsOf(ranges []Offsets) []*brokerapi.PartitionOffset {
+	return xslices.Map(ranges, func(o Offsets) *brokerapi.PartitionOffset {
+		return &brokerapi.PartitionOffset{Partition: int32(o.Partition), Offset: o.Start}
+	})
+}
+
 // ListTopics returns every topic, in order of name.
 func (c *Client) ListTopics(ctx context.Context) ([]Topic, error) {
-	topics, err := get(ctx, c.conn, brokerClient.ListTopics)
+	topics, err := list(ctx, c.conn, pagedClient.ListTopics)
 	return xslices.Map(topics, topicFrom), err
 }
 
@@ -229,6 +334,9 @@ func (s TopicSettings) encode() (*brokerapi.TopicSettings, error) {
 	switch {
 	case s.Retention != 0 && s.Retention < time.Millisecond:
 		return nil, errs.New(ErrInvalid, "retention must be at least 1s; got %v", s.Retention)
+	case s.CompactInterval != 0 && s.CompactInterval < time.Second,
+		s.TombstoneRetention != 0 && s.TombstoneRetention < time.Second:
+		return nil, errs.New(ErrInvalid, "the compaction interval and the tombstone retention must be at least 1s")
 	case s.RetentionBytes < 0:
 		return nil, errs.New(ErrInvalid, "the retention size cannot be %d bytes", s.RetentionBytes)
 	case s.SyncCount < 0 || s.SyncBytes < 0:
@@ -247,6 +355,12 @@ func (s TopicSettings) encode() (*brokerapi.TopicSettings, error) {
 		SyncCount:       encodeLimit(s.SyncCount),
 		SyncBytes:       encodeLimit(s.SyncBytes),
 		SyncIntervalMs:  s.SyncInterval.Milliseconds(),
+
+		CompactIntervalMs:    s.CompactInterval.Milliseconds(),
+		TombstoneRetentionMs: s.TombstoneRetention.Milliseconds(),
+	}
+	if s.Compact {
+		encoded.Compact = new(true)
 	}
 	if s.Retention == Forever {
 		encoded.RetentionMs = noLimit
@@ -293,6 +407,10 @@ func settingsFrom(encoded *brokerapi.TopicSettings) TopicSettings {
 		Retention:       Forever,
 		RetentionBytes:  limitFrom(encoded.RetentionBytes),
 		Durability:      DurabilitySynced,
+
+		Compact:            encoded.GetCompact(),
+		CompactInterval:    milliseconds(encoded.CompactIntervalMs),
+		TombstoneRetention: milliseconds(encoded.TombstoneRetentionMs),
 	}
 	if encoded.RetentionMs > 0 {
 		s.Retention = milliseconds(encoded.RetentionMs)
@@ -306,14 +424,18 @@ func settingsFrom(encoded *brokerapi.TopicSettings) TopicSettings {
 }
 
 func topicDescriptionFrom(name string, d *brokerapi.TopicDescription) TopicDescription {
-	description := TopicDescription{Topic: topicFrom(d.Topic), Unwritable: d.Unwritable}
-	for _, h := range d.Holds {
-		description.Holds = append(description.Holds, RetentionHold{h.Queue, h.Bytes})
-	}
+	holds := xslices.Map(d.Holds, func(h *brokerapi.RetentionHold) RetentionHold { return RetentionHold(*h) })
+	description := TopicDescription{Topic: topicFrom(d.Topic), Unwritable: d.Unwritable, Holds: holds}
 	for _, p := range d.Partitions {
 		partition := PartitionDescription{
 			ID: int(p.ID), Owner: p.Owner, Start: p.StartOffset, End: p.EndOffset, Bookies: p.Bookies, Removed: p.Removed,
 			Gaps: xslices.Map(p.Gaps, func(g *brokerapi.Gap) Gap { return gapFrom(name, int(p.ID), g) }),
+		}
+		if open := p.OpenTransaction; open != nil {
+			partition.OpenTransaction = &OpenTransaction{
+				TransactionalID: open.ID, FirstOffset: open.FirstOffset,
+				Age: time.Duration(open.AgeMs) * time.Millisecond, Timeout: time.Duration(open.TimeoutMs) * time.Millisecond,
+			}
 		}
 		if p.Error != nil {
 			partition.Err = errs.Translate(p.Error)

@@ -20,7 +20,7 @@ func TestTopicsAreCreatedListedDescribedAndDeleted(t *testing.T) {
 
 	d, err := f.client.DescribeTopic(f.ctx, topic)
 	f.check(err)
-	if p := d.Partitions[1]; p.ID != 1 || p.End != 2 || p.Err != nil || !slices.Contains(f.cluster.Brokers(), p.Owner) {
+	if p := d.Partitions[1]; p.ID != 1 || p.End != 2 || p.Err != nil || !slices.Contains(f.brokers, p.Owner) {
 		t.Errorf("partition 1 is described as %+v", p)
 	}
 	topics, err := f.client.ListTopics(f.ctx)
@@ -35,7 +35,7 @@ func TestTopicsAreCreatedListedDescribedAndDeleted(t *testing.T) {
 	}
 	status, err := f.client.ClusterStatus(f.ctx)
 	f.check(err)
-	if len(status.Brokers) != len(f.cluster.Brokers()) || !status.Bookies[0].Writable || status.Metastore[0].Address == "" {
+	if len(status.Brokers) != len(f.brokers) || !status.Bookies[0].Writable || status.Metastore[0].Address == "" {
 		t.Errorf("status is %+v", status)
 	}
 

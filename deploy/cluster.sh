@@ -62,6 +62,12 @@ start() {
 	done
 	printf '\nFrom this machine:  export QUIRE_BROKERS=%s QUIRE_TLS_CA=%q QUIRE_TOKEN_FILE=%q\n' \
 		"$brokers" "$QUIRE_SECRETS/ca.crt" "$QUIRE_SECRETS/admin.token"
+	if ((port)); then
+		# shellcheck disable=SC2016 # The user's shell reads the token, so that it is not printed.
+		printf 'A Kafka client:     kcat -L -b %s %s -X ssl.ca.location=%q -X sasl.password="$(cat %q)"\n' \
+			"$QUIRE_KAFKA_ADVERTISE" '-X security.protocol=SASL_SSL -X sasl.mechanism=PLAIN -X sasl.username=quire' \
+			"$QUIRE_SECRETS/ca.crt" "$QUIRE_SECRETS/admin.token"
+	fi
 	printf 'The console:        https://%s\n' "$(docker port "$(container broker-1)" 7680)"
 	printf 'From a container:   docker run --network %s_default --env QUIRE_BROKERS=%s ...\n' \
 		"$project" "$(members broker | sed 's/$/:7650/' | paste -sd, -)"
@@ -120,6 +126,8 @@ fi
 for ((i = 1; i <= $(most broker); i++)); do
 	export "QUIRE_PORT_$i=$((port ? port + i - 1 : 0))"
 done
+# A port that Docker chooses is known too late. The brokers then give Kafka clients their names in the network.
+if ((port)); then export QUIRE_KAFKA_ADVERTISE=127.0.0.1:$port; fi
 export QUIRE_CONSOLE_PORT=$((port ? port + 30 : 0))
 
 case ${1:-}:${2:-} in

@@ -22,6 +22,8 @@ x-node: &node
   environment:
     QUIRE_TLS_DIR: /etc/quire
     QUIRE_HTTP: ":7680"
+    # The brokers share the first one's published port, and so are one broker to Kafka clients.
+    QUIRE_KAFKA_ADVERTISE: ${QUIRE_KAFKA_ADVERTISE:-}
     QUIRE_METASTORE: metastore-1:7652,metastore-2:7652,metastore-3:7652
     QUIRE_PEERS: m1=metastore-1:7652,m2=metastore-2:7652,m3=metastore-3:7652
 

@@ -9,7 +9,7 @@
 //   - A stopped Writer acknowledges nothing more, so the ledger can be closed at its acknowledged length.
 //   - Recovery ends a ledger at or past every entry that its Writer has acknowledged or ever will, or else reports
 //     that it is doubtful. A quorum of bookies holds the ledger up to that end.
-//   - A bookie is named as a holder only of what it has synced.
+//   - A bookie is reported as a holder of a ledger only if it has synced every entry up to the ledger's end.
 //
 // Timeouts decide only which bookies are asked and waited for. No invariant depends on one.
 package ledger
@@ -34,8 +34,8 @@ import (
 	"github.com/quire-mq/quire/internal/rpc"
 )
 
-// suspectTime is how long a broker avoids a bookie that has failed it. The controller may never mark that bookie dead,
-// since the fault may be only in the network between the two.
+// suspectTime is how long a broker avoids a bookie after an append to it has failed. The controller may never mark that
+// bookie dead, since the fault may be only in the network between the two.
 const suspectTime = 5 * time.Second
 
 var errForgotten = errors.New("the bookie has been forgotten")
@@ -57,8 +57,8 @@ type Client struct {
 	failedAt map[metaapi.Member]time.Time
 }
 
-// NewClient returns a client. recoveryWait is how long a recovery waits for a member that is down, if it needs that
-// member only to confirm the answers of others that have crashed.
+// NewClient returns a client. recoveryWait is how long a recovery waits for a bookie that is down, if it needs that
+// bookie only to check the answers of bookies that have crashed. Zero is for ever.
 func NewClient(env node.Env, mirror *meta.Mirror, recoveryWait time.Duration) *Client {
 	return &Client{
 		mirror:       mirror,
@@ -96,11 +96,11 @@ func (c *Client) CheckWritable(quorum int) error {
 	return fmt.Errorf("the quorum needs %s, and the cluster has %d%s", meta.WritableBookies(quorum), writable, why)
 }
 
-// Suspects returns the bookies that have lately failed this broker, which a new write set should avoid.
+// Suspects returns the bookies that have lately failed an append from this broker. A new write set should avoid them.
 func (c *Client) Suspects() (suspects []*metaapi.Member) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	limit := c.speedup.Shorten(suspectTime)
+	limit := c.speedup.ShortenInTests(suspectTime)
 	maps.DeleteFunc(c.failedAt, func(_ metaapi.Member, at time.Time) bool { return time.Since(at) > limit })
 	for member := range c.failedAt {
 		suspects = append(suspects, &member)

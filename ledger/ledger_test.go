@@ -12,40 +12,41 @@ import (
 
 	"go.uber.org/goleak"
 
-	"github.com/quire-mq/quire/bookie"
-	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/disk/disktest"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/node"
+	"github.com/quire-mq/quire/internal/testcluster"
+	"github.com/quire-mq/quire/internal/testkit"
 	"github.com/quire-mq/quire/ledger"
-	"github.com/quire-mq/quire/metastore"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) {
+	testkit.SetParallel(8, 4)
+	goleak.VerifyTestMain(m)
+}
 
 const (
 	brokerID = "broker"
 	noLimit  = math.MaxInt64
 )
 
-// A cluster is a real metastore and three real bookies, with one open ledger. The test plays the broker.
+// A cluster is a metastore and three bookies, with one open ledger. The test plays the broker.
 type cluster struct {
+	*testcluster.Cluster
 	t *testing.T
 	// ctx bounds every wait, so that a test which fails does not hang.
-	ctx       context.Context
-	metastore string
-	mirror    *meta.Mirror
-	claim     *metaapi.Claim
-	ledger    *metaapi.Ledger
+	ctx    context.Context
+	mirror *meta.Mirror
+	claim  *metaapi.Claim
+	ledger *metaapi.Ledger
 	// bookies has the ledger's write set, in order, and then any spare.
 	bookies []*testBookie
 }
 
 type testBookie struct {
-	*bookie.Server
-	id   string
-	disk *disktest.Disk
+	*testcluster.Node
+	id string
 }
 
 // newCluster opens a ledger with a quorum of 2, and with a topic's replicas and durability.
@@ -54,17 +55,12 @@ func newCluster(t *testing.T, topic metaapi.Topic) *cluster {
 	t.Parallel()
 	ctx, cancel := context.WithTimeout(t.Context(), 30*time.Second)
 	t.Cleanup(cancel)
-	store, err := metastore.Start(ctx, metastore.Config{Dir: t.TempDir()})
-	if err != nil {
-		t.Fatal(err)
+	c := &cluster{Cluster: testcluster.Start(t, testcluster.Config{Brokers: testcluster.None}), t: t, ctx: ctx}
+	c.JoinAs(testcluster.FakeRecord(metaapi.Role_BROKER, brokerID))
+	c.mirror = c.Mirror()
+	for _, n := range c.Bookies {
+		c.bookies = append(c.bookies, &testBookie{n, n.Record().ID})
 	}
-	t.Cleanup(func() { _ = store.Close() })
-	c := &cluster{t: t, ctx: ctx, metastore: store.Addr()}
-	c.joinAsBroker()
-	for seed := range uint64(3) {
-		c.bookies = append(c.bookies, &testBookie{disk: disktest.New(seed)})
-	}
-	c.start(c.bookies...)
 
 	topic.Name, topic.Partitions, topic.Quorum = "t", 1, 2
 	key := meta.PartitionKey{Topic: c.propose(metaapi.Command{CreateTopic: &metaapi.CreateTopic{Topic: &topic}})}
@@ -84,56 +80,15 @@ func newCluster(t *testing.T, topic metaapi.Topic) *cluster {
 	return c
 }
 
-// joinAsBroker follows the metadata and sends heartbeats until the test ends.
-func (c *cluster) joinAsBroker() {
-	pool := node.Env{}.NewPool()
-	client := meta.NewClient(pool, []string{c.metastore}, "")
-	c.mirror = meta.NewMirror(client)
-	var running sync.WaitGroup
-	c.t.Cleanup(pool.Close)
-	c.t.Cleanup(running.Wait)
-	if _, err := client.ClusterInfo(c.ctx, ""); err != nil {
-		c.t.Fatal(err)
-	}
-	running.Go(func() { _ = c.mirror.Run(c.ctx, func(*meta.State, *metaapi.Update) {}) })
-	running.Go(func() {
-		// Nothing dials a broker here, so it gives the address of the test's own metastore.
-		self := &metaapi.Node{ID: brokerID, Role: metaapi.Role_BROKER, Address: c.metastore, Format: node.Format}
-		for c.ctx.Err() == nil {
-			_, _ = client.Heartbeat(c.ctx, func() *metaapi.Heartbeat { return &metaapi.Heartbeat{Node: self} })
-			backoff.Sleep(c.ctx, meta.HeartbeatInterval)
-		}
-	})
-}
-
-// start starts bookies on their disks, and waits until the mirror has each one's new run.
-func (c *cluster) start(bookies ...*testBookie) {
+// restart starts stopped bookies, and waits until the mirror has each one's new run.
+func (c *cluster) restart(bookies ...*testBookie) {
 	c.t.Helper()
-	lastRuns := make(map[string]int64)
-	c.mirror.View(func(s *meta.State) {
-		for _, n := range s.Nodes(metaapi.Role_BOOKIE) {
-			lastRuns[n.ID] = n.Run
-		}
-	})
 	for _, b := range bookies {
-		server, err := bookie.Start(c.ctx, bookie.Config{
-			Dir: "/data", Metastore: []string{c.metastore}, SegmentSize: 1 << 20, Env: node.Env{FS: b.disk.Mount()},
-		})
-		if err != nil {
-			c.t.Fatal(err)
-		}
-		c.t.Cleanup(func() { _ = server.Close() })
-		b.Server = server
-	}
-	for _, b := range bookies {
+		var lastRun int64
+		c.mirror.View(func(s *meta.State) { lastRun = s.Node(b.id).Run })
+		b.Start()
 		c.await("a bookie to join", func(s *meta.State) bool {
-			for _, n := range s.Nodes(metaapi.Role_BOOKIE) {
-				if n.Address == b.Addr() && n.Run > lastRuns[n.ID] && meta.TakesWrites(n) {
-					b.id = n.ID
-					return true
-				}
-			}
-			return false
+			return s.Node(b.id).Run > lastRun && meta.TakesWrites(s.Node(b.id))
 		})
 	}
 }
@@ -156,7 +111,7 @@ func (c *cluster) propose(command metaapi.Command) int64 {
 
 // holdSyncs keeps a bookie from confirming entries until the hold is released.
 func (c *cluster) holdSyncs(b *testBookie) *disktest.Hold {
-	hold := b.disk.HoldSyncs("")
+	hold := b.Disk.HoldSyncs("")
 	c.t.Cleanup(hold.Release)
 	return hold
 }
@@ -194,17 +149,18 @@ var errCut = errors.New("the link is cut")
 // newClient returns a client whose recovery wait is over by a recovery's second attempt.
 func (c *cluster) newClient() *client {
 	cl := &client{cluster: c, faults: make(map[string]fault)}
+	env := c.Env()
 	dial := func(ctx context.Context, network, addr string) (net.Conn, error) {
 		if cl.faultAt(addr) == cut {
 			return nil, errCut
 		}
-		conn, err := new(net.Dialer).DialContext(ctx, network, addr)
+		conn, err := env.Dial(ctx, network, addr)
 		if err != nil {
 			return nil, err
 		}
 		return faultyConn{conn, cl, addr}, nil
 	}
-	cl.Client = ledger.NewClient(node.Env{Dial: dial}, c.mirror, 0)
+	cl.Client = ledger.NewClient(node.Env{Dial: dial}, c.mirror, time.Nanosecond)
 	c.t.Cleanup(cl.Close)
 	return cl
 }

@@ -65,8 +65,8 @@ func (c *Client) rankCopies(id int64) (bookies []string, anyLive bool) {
 			}
 			return whole
 		}
-		// The id picks among equal copies. One ledger's reads thus go to one bookie, which reads ahead, and different
-		// ledgers' reads are spread over the bookies.
+		// The ledger's id breaks ties between copies of equal rank. One ledger's reads thus go to one bookie, and
+		// different ledgers' reads are spread over the bookies.
 		start := int(id % int64(len(ledger.Copies)))
 		copies := slices.Concat(ledger.Copies[start:], ledger.Copies[:start])
 		slices.SortStableFunc(copies, func(a, b *metaapi.Copy) int { return cmp.Compare(rank(a), rank(b)) })
@@ -114,9 +114,9 @@ func (c *Client) readFromAny(ctx context.Context, bookies []string, request book
 		request.First, request.Ledger, cmp.Or(strings.Join(reasons, "; "), "none is on record"))
 }
 
-// FirstEntries reads the first entry of each wanted ledger that a bookie holds from before an era, and calls visit with
-// it, from several goroutines. It skips the ledgers that the bookie cannot supply. Once it has succeeded, no ledger of
-// those eras can be begun on that bookie.
+// FirstEntries reads the first entry of each wanted ledger that a bookie holds from before the given era, and calls
+// visit with it, from several goroutines. It skips the ledgers that the bookie cannot supply. Once it has succeeded, no
+// ledger of those eras can be begun on that bookie.
 func (c *Client) FirstEntries(
 	ctx context.Context, bookie string, era int64,
 	wanted func(ledger int64) bool, visit func(ledger int64, entry []byte),
@@ -132,21 +132,39 @@ func (c *Client) FirstEntries(
 		}
 		for _, id := range ids {
 			if wanted(id) {
-				reads.Go(func() error { return c.visitFirstEntry(ctx, bookie, id, visit) })
+				reads.Go(func() error { return c.visitEntry(ctx, bookie, id, 0, visit) })
 			}
 		}
 		after = ids[len(ids)-1]
 	}
 }
 
-// visitFirstEntry fails only if another attempt might get the entry.
-func (c *Client) visitFirstEntry(ctx context.Context, bookie string, ledger int64, visit func(int64, []byte)) error {
+// LastEntry fences a ledger of an earlier era on a bookie, and calls visit with the last entry there. It returns an
+// error only if a retry might succeed.
+func (c *Client) LastEntry(ctx context.Context, bookie string, ledger int64, visit func(int64, []byte)) error {
+	fenceCtx, cancel := context.WithTimeout(ctx, readTimeout)
+	defer cancel()
+	answer, err := c.api(bookie).Fence(fenceCtx, &bookieapi.FenceRequest{Bookie: bookie, Ledger: ledger})
+	if err != nil || answer.Length == 0 {
+		return ifTemporary(err)
+	}
+	return c.visitEntry(ctx, bookie, ledger, answer.Length-1, visit)
+}
+
+// visitEntry reads an entry and visits it. It returns an error only if a retry might succeed.
+func (c *Client) visitEntry(ctx context.Context, bookie string, ledger, id int64, visit func(int64, []byte)) error {
 	ctx, cancel := context.WithTimeout(ctx, readTimeout)
 	defer cancel()
-	entries, err := c.api(bookie).Read(ctx, &bookieapi.ReadRequest{Bookie: bookie, Ledger: ledger, Limit: 1})
+	request := &bookieapi.ReadRequest{Bookie: bookie, Ledger: ledger, First: id, Limit: id + 1}
+	entries, err := c.api(bookie).Read(ctx, request)
 	if err == nil {
 		visit(ledger, entries[0])
 	}
+	return ifTemporary(err)
+}
+
+// ifTemporary returns nil in place of a bookie's refusal that a retry would meet again.
+func ifTemporary(err error) error {
 	if r := refusalOf(err); r != nil && (r.DiskFailed || r.Code != bookieapi.Code_UNAVAILABLE) {
 		return nil
 	}

@@ -28,7 +28,7 @@ const (
 type Recovery struct {
 	client *Client
 	claim  *metaapi.Claim
-	// waitingSince is when the recovery wait began. It is zero unless members that are down are all that is awaited.
+	// waitingSince is when the recovery wait began. It is zero unless every awaited member is down.
 	waitingSince time.Time
 }
 
@@ -96,7 +96,7 @@ func (c *Client) fence(ctx context.Context, ledger *metaapi.Ledger, excluded map
 		c.startFence(ledger, *member, func(answer quorum.Answer) { replies <- memberAnswer{i, answer} })
 	}
 
-	timer := time.NewTimer(c.speedup.Shorten(fenceTimeout))
+	timer := time.NewTimer(c.speedup.ShortenInTests(fenceTimeout))
 	defer timer.Stop()
 	enough := false
 	for range asked {
@@ -160,8 +160,8 @@ func (c *Client) diskFailed(bookie string) (failed bool) {
 	return failed
 }
 
-// decide returns the verdict on some answers, or an error that names the members it waits for. After the recovery wait
-// it goes on without members that are down or read-only, but only if enough of the others know of no loss.
+// decide returns the verdict on some answers, or an error that names the members it waits for. After the recovery wait,
+// if there is one, it goes on without members that are down or read-only, provided that enough others know of no loss.
 func (r *Recovery) decide(ledger *metaapi.Ledger, answers []quorum.Answer) (quorum.Verdict, error) {
 	if verdict, decided := quorum.Decide(answers, int(ledger.Quorum)); decided {
 		r.waitingSince = time.Time{}
@@ -184,7 +184,7 @@ func (r *Recovery) decide(ledger *metaapi.Ledger, answers []quorum.Answer) (quor
 	wait := r.client.recoveryWait
 	advice := fmt.Sprintf("start it, or after %v (--recovery-wait) the partition goes on with a gap", wait)
 	switch verdict, decided := quorum.Decide(afterWait, int(ledger.Quorum)); {
-	case !decided:
+	case !decided || wait == 0:
 		r.waitingSince = time.Time{}
 		advice = "bring it back, or forget it if it is gone for good"
 	case r.waitingSince.IsZero():
@@ -196,7 +196,7 @@ func (r *Recovery) decide(ledger *metaapi.Ledger, answers []quorum.Answer) (quor
 		strings.Join(awaited, " or "), advice)
 }
 
-// A replication is one attempt to have a quorum of bookies hold a fenced ledger up to its end.
+// A replication is one attempt to copy a fenced ledger, up to its end, until a quorum of bookies holds it.
 type replication struct {
 	*Recovery
 	ledger *metaapi.Ledger
@@ -248,7 +248,7 @@ func (r *replication) run(ctx context.Context, answers []quorum.Answer, verdict 
 // searchOtherBookies looks outside the write set for a longer copy of a doubtful ledger. Metadata from a backup may
 // show a ledger as open that has since been closed and moved.
 func (r *replication) searchOtherBookies(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, r.client.speedup.Shorten(fenceTimeout))
+	ctx, cancel := context.WithTimeout(ctx, r.client.speedup.ShortenInTests(fenceTimeout))
 	defer cancel()
 	for _, n := range r.client.bookies() {
 		if !n.Live || r.inWriteSet(n.ID) {
@@ -314,8 +314,8 @@ func (r *replication) recordCopy(ctx context.Context, bookie string) (stamp int6
 	return r.client.mirror.Propose(ctx, &metaapi.Command{AddCopy: add})
 }
 
-// copyTo has each bookie in stamps fetch the ledger from the holders, and adds those that do to the holders. It fails
-// only if the holders cannot supply the ledger, since then no other target would do better.
+// copyTo asks each bookie in stamps to fetch the ledger from the holders, and adds those that do to the holders. It
+// fails only if the holders cannot supply the ledger, since then no other target would do better.
 func (r *replication) copyTo(ctx context.Context, stamps map[string]int64) error {
 	var sources []*bookieapi.Source
 	for _, holder := range r.holders {
@@ -360,7 +360,7 @@ func (r *replication) copyTo(ctx context.Context, stamps map[string]int64) error
 // excludeHolders says what each holder of a failed replication counts as, in place of its answer: Failed if its disk
 // gives an error for the entry that could not be fetched, and otherwise Silent.
 func (r *replication) excludeHolders(ctx context.Context) map[string]quorum.Kind {
-	ctx, cancel := context.WithTimeout(ctx, r.client.speedup.Shorten(fenceTimeout))
+	ctx, cancel := context.WithTimeout(ctx, r.client.speedup.ShortenInTests(fenceTimeout))
 	defer cancel()
 	kinds := make(map[string]quorum.Kind)
 	for _, holder := range r.holders {

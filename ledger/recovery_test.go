@@ -106,10 +106,9 @@ func TestRecoveryIsDoubtfulIfAQuorumMayHaveLostBufferedEntries(t *testing.T) {
 	c := newCluster(t, metaapi.Topic{Replicas: 3, Buffered: true, SyncIntervalMs: 1000})
 	c.newWriter().appendToAll("a", "b")
 	for _, b := range c.bookies[:2] {
-		b.disk.CutPower()
-		_ = b.Close()
+		b.CutPower()
 	}
-	c.start(c.bookies[:2]...)
+	c.restart(c.bookies[:2]...)
 	c.newClient().newRecovery().wantDoubtful(2)
 }
 
@@ -117,14 +116,12 @@ func TestRecoveryAfterACrashWaitsForABookieThatIsDownAndThenIsDoubtful(t *testin
 	c := newCluster(t, metaapi.Topic{Replicas: 3})
 	c.newWriter().appendToAll("a")
 	crashed, down := c.bookies[0], c.bookies[1]
-	crashed.disk.Kill()
-	_ = crashed.Close()
-	c.start(crashed)
-	_ = down.Close()
+	crashed.Kill()
+	c.restart(crashed)
+	down.Stop()
 	c.await("the bookie to be marked dead", func(s *meta.State) bool { return !s.Node(down.id).Live })
 
-	// The cut keeps the recovery from another test's bookie, which may since have been given the port.
-	r := c.newClient().inject(cut, down).newRecovery()
+	r := c.newClient().newRecovery()
 	r.wantWaiting("--recovery-wait", down)
 	r.wantDoubtful(1)
 }

@@ -16,9 +16,9 @@ import (
 )
 
 const (
-	// A bookie is dropped if it has more than maxUnconfirmedBytes from this broker to confirm, or takes longer than
-	// confirmTimeout over a request. The broker accepts fewer bytes than that at a time, so only a bookie that lags
-	// behind its quorum reaches the first limit.
+	// A bookie is dropped if its unconfirmed bytes from this broker would pass maxUnconfirmedBytes, or if it takes over
+	// confirmTimeout to answer a request. The broker's own limit on unacknowledged bytes is lower, so only a bookie
+	// that lags behind its quorum reaches maxUnconfirmedBytes.
 	maxUnconfirmedBytes = 56 << 20
 	confirmTimeout      = 5 * time.Second
 	// A request ends at requestBytes, so that the bookie can begin on it while the next one arrives.
@@ -111,7 +111,7 @@ type link struct {
 type pendingEntry struct {
 	entry  *bookieapi.Entry
 	writer *Writer
-	member int
+	member int // The index in the write set.
 }
 
 func (p pendingEntry) size() int { return len(p.entry.Data) + entryOverhead }
@@ -169,7 +169,7 @@ func (l *link) send(pending []pendingEntry, size int) {
 	request := &bookieapi.AppendRequest{Bookie: l.member.Bookie, Run: l.member.Run, Entries: entries}
 	conn := l.client.appendConns.Conn(n.Address)
 	// The timeout closes the connection, because nothing else frees the requests that are queued on it.
-	limit := l.client.speedup.Shorten(confirmTimeout)
+	limit := l.client.speedup.ShortenInTests(confirmTimeout)
 	timeout := time.AfterFunc(limit, func() { conn.Abort(fmt.Errorf("%s: %w", n.Address, errTooSlow)) })
 	var result bookieapi.BookieAppendResult
 	conn.Go("append", &bookieapi.BookieAppendArgs{Request: request}, &result, func(err error) {
@@ -188,7 +188,7 @@ func (l *link) complete(pending []pendingEntry, size int, refusals []*bookieapi.
 	l.mu.Unlock()
 	refused := make(map[int]error, len(refusals))
 	for _, r := range refusals {
-		refused[int(r.Entry)] = r.Error
+		refused[int(r.Index)] = r.Error
 	}
 	for i, p := range pending {
 		switch {
@@ -207,7 +207,8 @@ func (w *Writer) confirm(member int, length int64) {
 }
 
 func (w *Writer) drop(member int, cause error) {
-	// These three refusals are about the ledger. Any other failure counts against the bookie.
+	// These refusals are about the ledger: it is fenced, its id is too old for the bookie, or an entry was skipped. Any
+	// other failure counts against the bookie.
 	if !refusedWith(cause, bookieapi.Code_FENCED, bookieapi.Code_BELOW_FLOOR, bookieapi.Code_OUT_OF_ORDER) {
 		w.client.suspect(*w.ledger.WriteSet[member])
 	}
@@ -269,7 +270,7 @@ func (w *Writer) AwaitMembers(ctx context.Context, length int64) error {
 }
 
 // Improvable reports whether a new ledger would have a better write set than this one: a member has failed, restarted
-// or stopped taking writes, or more of the replicas can now be had.
+// or stopped taking writes, or the write set is smaller than replicas and more bookies are now available.
 func (w *Writer) Improvable(replicas int) bool {
 	var remaining []*metaapi.Member
 	w.mu.Lock()

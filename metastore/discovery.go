@@ -76,7 +76,8 @@ func (d *discovery) run(ctx context.Context) {
 			}
 			mismatch := d.mismatch.Load() != nil
 			isNew := outlook.waiting != warned || mismatch && !warnedMismatch
-			if isNew && time.Since(ledAt) > leaderlessWarnTime && d.response.Load() == nil && ctx.Err() == nil {
+			overdue := time.Since(ledAt) > d.cfg.Env.Speedup.ShortenInTests(leaderlessWarnTime)
+			if isNew && overdue && d.response.Load() == nil && ctx.Err() == nil {
 				warned, warnedMismatch = outlook.waiting, mismatch
 				d.cfg.Logger.Warn("the metastore has no leader", "waiting", d.withMismatch(warned))
 			}

@@ -22,12 +22,13 @@ import (
 // also how a node that is not a member of the Raft group asks to be added.
 func (s *Server) sendHeartbeats(ctx context.Context) {
 	var retry backoff.Backoff
+	var counter meta.HeartbeatCounter
 	for {
 		if err := s.adoptCluster(); err != nil && !disk.IsExhausted(err) {
 			s.fail(err)
 			return
 		}
-		response := s.heartbeat(ctx)
+		response := s.heartbeat(ctx, counter.Next())
 		s.response.Store(response)
 		if response != nil {
 			s.raft.NoteProgress(response.Progress...)
@@ -51,10 +52,10 @@ func (s *Server) sendHeartbeats(ctx context.Context) {
 }
 
 // heartbeat sends one heartbeat, and returns nil if it is not answered.
-func (s *Server) heartbeat(ctx context.Context) *metaapi.HeartbeatResponse {
+func (s *Server) heartbeat(ctx context.Context, count *metaapi.HeartbeatCount) *metaapi.HeartbeatResponse {
 	self := s.directory.Self()
 	applied, _ := s.raft.Version()
-	beat := &metaapi.Heartbeat{Applied: applied, Node: &metaapi.Node{
+	beat := &metaapi.Heartbeat{Applied: applied, Count: count, Node: &metaapi.Node{
 		ID: self.ID, Role: metaapi.Role_METASTORE, Name: self.Name, Address: self.Address,
 		Version: node.Version(), Format: node.Format,
 	}}
@@ -93,7 +94,7 @@ func (s *Server) heartbeat(ctx context.Context) *metaapi.HeartbeatResponse {
 
 // callTimeout bounds a heartbeat or a greeting.
 func (s *Server) callTimeout() time.Duration {
-	return s.cfg.Env.Speedup.Shorten(1500*time.Millisecond) + s.raft.Slack()
+	return s.cfg.Env.Speedup.ShortenInTests(1500*time.Millisecond) + s.raft.Slack()
 }
 
 // leaderAddr returns where the leader is, or "" if Raft knows of none.

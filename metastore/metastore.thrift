@@ -36,6 +36,22 @@ enum Code {
   CALL_OVERTAKEN = 200,
   /** The call's index is older than the receipts, so nobody can tell whether it has been applied. */
   CALL_FORGOTTEN = 201,
+  /** The command would take the cluster past one of its limits. */
+  OVER_CAPACITY = 202,
+  /** These fence the commit of a Kafka client. */
+  UNKNOWN_MEMBER = 210,
+  OLD_GENERATION = 211,
+  FENCED_INSTANCE = 212,
+  /** Another producer has taken the transactional id. */
+  PRODUCER_FENCED = 220,
+  /** The producer has no open transaction at that epoch. */
+  TRANSACTION_ENDED = 221,
+  /** The transactional id, or the outcome of that transaction, is no longer known. */
+  TRANSACTOR_NOT_FOUND = 222,
+  /** A partition has yet to store the marker of the producer's last transaction, which had the same epoch. */
+  MARKER_PENDING = 223,
+  /** The open transaction began after the caller's connection did. */
+  LATER_TRANSACTION = 224,
 }
 
 exception MetaError {
@@ -106,6 +122,10 @@ struct Node {
   15: i64 segment_bytes
   /** Why a bookie has taken itself out of service until it is restarted. It is then not live. */
   16: string offline
+  /** The address that a broker gives Kafka clients. */
+  200: optional string kafka_address = ""
+  /** The metastore sets this, from 1. It is the same for brokers that have the same `kafka_address`. */
+  201: optional i32 kafka_id = 0
 }
 
 struct Topic {
@@ -129,12 +149,39 @@ struct Topic {
   13: i64 sync_count
   14: i64 sync_bytes
   15: i64 sync_interval_ms
+  /** A Kafka client has written or read it. */
+  200: optional bool used_by_kafka = false
+  /** Only each key's last message is kept. The interval is set only with this. */
+  201: optional bool compact = false
+  202: optional i64 compact_interval_ms = 0
+  203: optional i64 tombstone_retention_ms = 0
 }
 
 /** The offset from which a partition's messages are of a layout, or a later one. */
 struct Cut {
   1: i32 layout
   2: i64 offset
+}
+
+/** Null values below an offset had no earlier value of their keys left at a time, from which their retention counts. */
+struct TombstoneHorizon {
+  1: i64 offset
+  2: i64 time
+}
+
+/** How far a partition's ledgers have been rewritten, and are to be. */
+struct Cleaning {
+  /** The ledger most recently opened to replace others, even if it has since been removed. */
+  1: i64 last_output
+  /** An operator has truncated the partition up to here, so no ledger is to keep an earlier message. */
+  2: i64 truncated_to
+  /** No key has two messages below `compacted_to`. An operator has asked for that up to `wanted_to`. */
+  3: i64 compacted_to
+  4: i64 wanted_to
+  /** When the last compaction of all closed ledgers ended, in cluster time. */
+  5: i64 compacted_at
+  /** In order. Each goes once its null values have been removed. */
+  6: list<TombstoneHorizon> horizons
 }
 
 struct Partition {
@@ -155,6 +202,8 @@ struct Partition {
   9: i32 layout
   /** The cuts in order of offset. One is dropped once no message below it is retained. */
   10: list<Cut> cuts
+  /** Unset until the partition is first truncated or compacted. */
+  200: optional Cleaning cleaning
 }
 
 enum LedgerState {
@@ -193,9 +242,17 @@ struct Extent {
   6: bool doubtful
   /** The append time of the first message. */
   7: i64 first_time
+  /** The greatest of its messages' own timestamps, and at least 1. It is 0 for a ledger that was closed at format 1. */
+  200: optional i64 max_timestamp = 0
+  /** How many of its offsets have had their messages removed by compaction, and how many of those are at its end. */
+  201: optional i64 removed = 0
+  202: optional i64 removed_at_end = 0
 }
 
-/** A partition's chain is its ledgers in order of id. Offsets that none of them holds are a gap. */
+/**
+ * A partition's chain is its closed rewritten ledgers in order of offset, and then the others in order of id. Offsets
+ * that none of them holds are a gap.
+ */
 struct Ledger {
   1: i64 id
   2: i64 topic
@@ -215,6 +272,15 @@ struct Ledger {
   12: bool roll
   /** Its entries may be confirmed before they are synced. A whole copy is synced all the same. */
   13: bool buffered
+  /** It has what was kept of other ledgers. Until it replaces them it is an output, and is not in the chain. */
+  200: optional bool rewritten = false
+}
+
+/** Some of a snapshot's ledgers, in the form that internal/meta/packing.go describes. Only a full update has these. */
+struct PackedLedgers {
+  /** The bookies that the ledgers name by index. The list is the same throughout a snapshot. */
+  1: list<string> bookies
+  2: list<binary> ledgers
 }
 
 /** An order to a bookie to delete its copy of a ledger, if that is older than `stamp`. */
@@ -222,6 +288,25 @@ struct Tombstone {
   1: string bookie
   2: i64 ledger
   3: i64 stamp
+}
+
+/** What a coordinator needs to take over a member that is a Kafka client. */
+struct KafkaMember {
+  /** Empty unless the member is static. */
+  1: string instance
+  2: string client_id
+  3: string client_host
+  4: i32 rebalance_ms
+  /** What the member told the leader for the group's protocol, and what the leader answered. */
+  5: binary metadata
+  6: binary assignment
+}
+
+/** The last generation that Kafka clients have completed in a group. */
+struct KafkaGeneration {
+  1: i32 generation
+  2: string protocol_type
+  3: string protocol
 }
 
 struct GroupMember {
@@ -233,6 +318,8 @@ struct GroupMember {
   4: i32 session_ms
   /** The member makes the group's plans while it is the leader. */
   5: bool plans
+  /** Either all of a group's members have this, or none. */
+  200: optional KafkaMember kafka
 }
 
 struct Group {
@@ -248,6 +335,15 @@ struct Group {
   7: i64 planned
   /** While the group has no members, the topics of its last member. It is empty if those are not known. */
   200: list<i64> last_topics
+  201: optional KafkaGeneration kafka
+}
+
+/** Adds a member to the end of a group, or removes one, without repeating the others. */
+struct MemberChange {
+  1: i64 group
+  2: i64 generation
+  3: optional GroupMember joined
+  4: optional string left
 }
 
 /** A group's place in a partition, and who may move it. */
@@ -258,12 +354,12 @@ struct Cursor {
   /** The next offset to handle, or -1. */
   4: i64 offset
   /** The member that the plan gives the partition to, and the one that holds it. Either may be empty. */
-  5: string planned
+  5: string planned_member
   6: string holder
   /** The number of the holder's grant, and that of the last to be released. */
   7: i64 grant
-  8: i64 released
-  /** The number issued at the last seek. */
+  8: i64 released_grant
+  /** The number issued at the last seek, or commit by a Kafka client. */
   9: i64 last_seek
   /** When the cursor was last committed, in cluster time. It is only for display. */
   10: i64 time
@@ -271,6 +367,72 @@ struct Cursor {
   200: i64 skipped
   /** The partition's start when the cursor was made. Until there is an offset, gaps count from here. */
   201: optional i64 origin
+  /** The text that a Kafka client has committed with the offset. */
+  202: optional string metadata = ""
+}
+
+struct OffsetCommit {
+  1: i64 topic
+  2: i32 partition
+  3: i64 offset
+  4: string metadata
+  /** As in Commit. */
+  5: list<Range> lost
+}
+
+/** A producer id with one of its epochs. They are ordered by id, and then by epoch. */
+struct ProducerEpoch {
+  1: i64 producer
+  2: i16 epoch
+}
+
+enum TransactionState {
+  OPEN = 1,
+  COMMITTED = 2,
+  ABORTED = 3,
+}
+
+/** A Kafka client's offsets, which become a group's cursors if its transaction commits. */
+struct PendingOffset {
+  1: i64 group
+  2: OffsetCommit commit
+  /** The sequence when it was added. A cursor that has been set since then stays as it is. */
+  3: i64 after
+}
+
+/** A transactional id, with the producer that has it and that producer's open transaction. */
+struct Transactor {
+  1: string name
+  /** The epoch that may write now, and the first that its producer was given. Any before that one is fenced. */
+  2: ProducerEpoch current
+  3: ProducerEpoch first
+  /** A random number from the command that gave out `first`. It tells a retry from another producer's command. */
+  4: i64 nonce
+  5: i32 timeout_ms
+  /** Issued when the latest transaction began. It is `taken` if none has begun since. */
+  6: i64 number
+  7: bool open
+  /** When the open transaction began, in cluster time. It is only for display. */
+  8: i64 time
+  9: list<PendingOffset> offsets
+  /** The epoch of the last transaction to end, and whether it committed. */
+  10: ProducerEpoch ended
+  11: bool committed
+  /** No transaction of a later epoch than this has committed. */
+  12: ProducerEpoch last_commit
+  /** Issued when `first` was given out. */
+  13: i64 taken
+}
+
+/** A partition that is in a transaction. It is removed once the partition has stored the transaction's marker. */
+struct Participant {
+  1: i64 topic
+  2: i32 partition
+  3: ProducerEpoch writer
+  /** The transactor's name, and its `number` for this transaction. */
+  4: string transactor
+  5: i64 number
+  6: TransactionState state
 }
 
 /** What the bearer of a secret may do. A token is never removed, so that a revoked hash stays revoked. */
@@ -318,20 +480,43 @@ struct Queue {
   14: i64 skipped
   /** Each dead letter below this offset is of a message that is done. */
   200: i64 letters_checked
+  /**
+   * Rises with each change that an operator makes to the settings or the jobs. That fences the coordinator as a new
+   * epoch does, and it starts again from the metadata. It is 0 only at format 1.
+   */
+  201: optional i64 revision = 0
+  /** How long a job may run. 0 is no limit. */
+  202: optional i64 job_timeout_ms = 0
+  203: optional bool paused = false
+  /** Untried messages of an ordered queue that are to be dropped when their turn comes. */
+  204: list<JobPlace> discarded
+}
+
+/** Where a queue has a job: in a partition of its topic or, with source -1, in its dead-letter topic. */
+struct JobPlace {
+  1: i32 source
+  2: i64 offset
+  /** For a message of an ordered queue that has not been tried: the hash of its key. */
+  3: i64 key
 }
 
 enum SpanState {
   /** The messages have never been tried. In a change, such a span erases whatever was there. */
   UNTRIED = 0,
+  /** The messages wait until they are due. One that has yet to fail is due at once. */
   RETRYING = 1,
   LEASED = 2,
   /** The messages are to be written to the dead-letter topic. */
   DEAD_LETTERING = 3,
-  /** The messages are acked, dead-lettered or in a gap. */
+  /** The messages are acked, dead-lettered, discarded or in a gap, or else they wait behind a PARKED one. */
   DONE = 4,
+  /** The message waits behind its key, and so does every later one of that key in the partition. From format 2. */
+  PARKED = 5,
+  /** The dead letters have been redriven one by one, and are untried. From format 2. */
+  REDRIVEN = 6,
 }
 
-/** Offsets from `first` up to, not including, `limit`, whose messages are in the same state in a queue. */
+/** A span in the form of format 1. internal/meta/spans.go has the whole of it. */
 struct Span {
   1: i64 first
   2: i64 limit
@@ -345,17 +530,6 @@ struct Span {
   7: i64 due
   /** The next attempt is to be its worker's only job. */
   8: bool alone
-  /** With LEASED, the worker, and the `call` and `retries` of its LeaseRequest. */
-  200: optional string worker = ""
-  201: optional i64 call = 0
-  202: optional i32 retries = 0
-  /**
-   * With DEAD_LETTERING, for redriven letters: their place in the queue's topic, by which their next letters are
-   * recognised. Adding the shift to an offset of the span gives the offset in that partition.
-   */
-  203: optional bool has_origin = false
-  204: optional i32 origin_partition = 0
-  205: optional i64 origin_shift = 0
 }
 
 /**
@@ -367,11 +541,13 @@ struct QueueCursor {
   2: i32 partition
   /** Every offset below this is done. It moves past a span that is done, and never back. */
   3: i64 offset
-  /** The spans in order of offset. Offsets that none of them covers are untried. */
+  /** The spans in order of offset, at format 1. Offsets that none of them covers are untried. */
   4: list<Span> spans
+  /** The spans from format 2 on, in the blocks that internal/meta/spanblock.go describes. */
+  200: list<binary> blocks
 }
 
-/** The latest answers that a queue has taken from workers, oldest first. As a change, it adds to those there. */
+/** Receipts for the latest settlements that a queue has applied, oldest first. As a change, it adds to those there. */
 struct QueueReceipts {
   1: i64 queue
   /** Records of one size, which internal/meta/queues.go describes. */
@@ -428,6 +604,12 @@ union Change {
   200: TopicCursors removed_cursors
   210: Receipt receipt
   211: QueueReceipts queue_receipts
+  212: PackedLedgers packed_ledgers
+  213: MemberChange member_change
+  220: Transactor transactor
+  221: string removed_transactor
+  222: Participant participant
+  223: Participant removed_participant
 }
 
 /** Brings a copy of the metadata up to `version`. */
@@ -437,6 +619,10 @@ struct Update {
   /** The changes start from nothing, not from the version that the caller had. */
   2: bool full
   3: list<Change> changes
+  /** From format 2 on, a full update comes in pages. Only the first has `full`, and all but the last have `more`. */
+  200: optional bool more = false
+  /** In an answer that has `more`, the token for `nextPage`. */
+  201: optional i64 token = 0
 }
 
 // Commands. Each is atomic, and safe to repeat when its outcome is unknown.
@@ -484,6 +670,62 @@ struct OpenLedger {
    * rest are short of the quorum, the command is refused.
    */
   5: list<Member> write_set
+  /** Opens an output instead, and removes any earlier one. `after` is then the partition's `last_output`. */
+  200: optional bool output = false
+}
+
+/** Closes an output, and puts it in the place of some neighbouring ledgers. Those that are already gone are ignored. */
+struct ReplaceLedgers {
+  1: Claim claim
+  2: i64 output
+  3: Extent extent
+  /** As in CloseLedger. */
+  4: list<string> holders
+  5: list<i64> inputs
+  /** The output's entries that stand for lost ones of the inputs. */
+  6: list<Range> lost
+  /** Compaction has removed no message from this offset on. It is refused if a queue may need an earlier one. */
+  7: i64 removed_below
+}
+
+/** The last entry of a rewritten ledger has the ledger's record, and the start that its partition had. */
+struct Seal {
+  1: Ledger ledger
+  2: i64 start_offset
+}
+
+/**
+ * After a restore, adds to a chain a rewritten ledger that the backup did not know, in the place of the ledgers that it
+ * replaced. Nothing changes if a later one has any of its offsets.
+ */
+struct AdoptLedger {
+  1: Claim claim
+  /** Its ledger's copies name the bookies that were seen to hold the seal. */
+  2: Seal seal
+}
+
+/** Records a pass of compaction, once it has replaced all the ledgers that it had to. */
+struct EndCompaction {
+  1: Claim claim
+  2: i64 compacted_to
+  /** It has removed the null values below this offset. */
+  3: i64 expired_to
+  /** It is the first pass to have covered some null value. */
+  4: bool has_tombstones
+  /** It has stopped short, because its table of keys was full. */
+  5: bool partial
+  6: i64 time
+}
+
+struct PartitionOffset {
+  1: i32 partition
+  2: i64 offset
+}
+
+/** Some offsets in a topic. The caller has checked that none is past its partition's end. */
+struct TopicOffsets {
+  1: i64 topic
+  2: list<PartitionOffset> offsets
 }
 
 /**
@@ -512,8 +754,8 @@ struct CloseLedger {
 }
 
 /**
- * Removes closed ledgers from the chain, leaving tombstones, and raises the partition's start to `start_offset`.
- * Ledgers that are already gone are ignored.
+ * Removes closed ledgers from the chain, or an output, leaving tombstones, and raises the partition's start to
+ * `start_offset`. Ledgers that are already gone are ignored.
  */
 struct Trim {
   1: Claim claim
@@ -543,6 +785,10 @@ struct AlterTopic {
   8: optional i64 sync_count
   9: optional i64 sync_bytes
   10: optional i64 sync_interval_ms
+  200: optional bool used_by_kafka
+  201: optional bool compact
+  202: optional i64 compact_interval_ms
+  203: optional i64 tombstone_retention_ms
 }
 
 /**
@@ -645,7 +891,10 @@ struct CursorMove {
   4: bool initial
 }
 
-/** Sets cursors, and renews their grants so that no commit made before can follow. */
+/**
+ * Sets cursors, and renews their grants so that no commit made before can follow. Members that are Kafka clients have
+ * no grants, and are expelled instead.
+ */
 struct Seek {
   1: i64 group
   2: i64 topic
@@ -654,6 +903,96 @@ struct Seek {
   4: i64 after
   /** If set, it takes the place of `group`, and the same command makes the group if need be. */
   210: string group_name
+}
+
+/** Replaces a group's members with a generation of Kafka clients, leader first. */
+struct StoreGeneration {
+  1: i64 group
+  2: i64 epoch
+  /** The group's `generation` as the coordinator has just seen it. A late copy of the command is thus refused. */
+  3: i64 after
+  4: KafkaGeneration kafka
+  5: list<GroupMember> members
+  /** The partitions that the members' assignments name. */
+  6: list<Share> shares
+}
+
+/**
+ * Sets cursors for a Kafka client, forwards or back. It must be a member that has the group's generation. With a
+ * negative generation the group must have no members, and is made if need be.
+ */
+struct CommitOffsets {
+  1: string group_name
+  2: i32 generation
+  3: string member
+  4: string instance
+  5: list<OffsetCommit> offsets
+  6: i64 time
+  /** The sequence as the caller last saw it. The command is refused as stale if a cursor has been set since. */
+  7: i64 after
+}
+
+/**
+ * Gives a transactional id to a producer, at a new epoch, and aborts its open transaction. A new id takes the place of
+ * the one that has been idle longest, if the cluster has its limit of them.
+ */
+struct InitTransactor {
+  1: string name
+  2: i32 timeout_ms
+  3: i64 nonce
+  /** The sequence as the caller last saw it. The command is refused as stale if the id has been taken since. */
+  4: i64 after
+  /** If set, the caller is the producer that had this epoch, and is refused if another has taken the id. */
+  5: optional ProducerEpoch resume
+}
+
+struct TopicPartition {
+  1: i64 topic
+  2: i32 partition
+}
+
+/**
+ * Adds partitions, and a Kafka client's offsets, to a producer's transaction. It begins one if none is open, unless
+ * `only_if_open` is set. Result: the transaction's number.
+ */
+struct AddToTransaction {
+  1: string name
+  2: ProducerEpoch writer
+  3: list<TopicPartition> partitions
+  /** They are checked as a commit is. `after` is ignored. */
+  4: optional CommitOffsets offsets
+  5: bool only_if_open
+  6: i64 time
+}
+
+/**
+ * Commits or aborts the transaction of an epoch, and raises the epoch. A commit becomes an abort if any of its cursors
+ * cannot be moved. If that transaction has ended already, nothing changes. Result: its TransactionState.
+ */
+struct EndTransaction {
+  1: string name
+  2: ProducerEpoch writer
+  3: bool commit
+  /** The cursors of Quire's groups that move if it commits. */
+  4: list<Commit> cursors
+  /**
+   * Set for a Kafka client that keeps its epoch from one transaction to the next. It may end a transaction only if that
+   * has this number or a lower one.
+   */
+  5: optional i64 latest_number
+  6: i64 time
+}
+
+/** Aborts a transaction that has outlasted its timeout, if it is still open, and raises the epoch. */
+struct ExpireTransaction {
+  1: string name
+  2: i64 number
+}
+
+/** Removes a partition's participants in some transactions that have ended. Their markers have been stored. */
+struct RemoveParticipants {
+  1: Claim claim
+  2: list<i64> numbers
 }
 
 /** Makes a token, unless the same one is there. The id given is ignored. */
@@ -674,13 +1013,42 @@ struct SeedAdmin {
   1: string hash
 }
 
-/**
- * Makes a queue that begins at its topic's start, and its dead-letter topic unless
- * there is one of that name. Result: the queue's id.
- */
+/** Makes a queue, and its dead-letter topic unless there is one of that name. Result: the queue's id. */
 struct CreateQueue {
   1: Queue queue
   2: Topic dead_letter
+  /** Where the queue begins, by partition. In any other it begins at the start. */
+  200: list<i64> starts
+}
+
+/** Changes those of a queue's settings that are set. */
+struct AlterQueue {
+  1: i64 queue
+  2: optional i64 lease_ms
+  3: optional i32 max_attempts
+  4: optional i64 backoff_ms
+  5: optional i64 max_backoff_ms
+  6: optional i64 job_timeout_ms
+  7: optional bool paused
+}
+
+/** Makes done a queue's messages below an offset in each partition, and its redriven letters. */
+struct PurgeQueue {
+  1: i64 queue
+  2: list<i64> ends
+}
+
+enum JobAction {
+  RETRY = 1,
+  DISCARD = 2,
+  REDRIVE = 3,
+}
+
+/** Changes some jobs of a queue. It is refused as stale if one has moved on to a state that the action is not for. */
+struct ChangeJobs {
+  1: i64 queue
+  2: JobAction action
+  3: list<JobPlace> jobs
 }
 
 /** Removes a queue, if it is there. */
@@ -711,6 +1079,10 @@ struct AdvanceQueue {
   200: i64 letters_checked
   /** The answers that caused the changes, as in QueueReceipts. */
   201: binary receipts
+  /** The queue's revision when the coordinator started. The command is refused as stale if that has passed. */
+  202: optional i64 revision = 0
+  /** Those of the queue's `discarded` that the changes have dropped. */
+  203: list<JobPlace> discarded
 }
 
 // The controller's own commands, which `propose` refuses.
@@ -891,7 +1263,25 @@ union Command {
 
   /** Removes a group's cursors in a topic, unless a member subscribes to it. */
   200: TopicCursors delete_cursors
+  201: StoreGeneration store_generation
+  202: CommitOffsets commit_offsets
+  203: AlterQueue alter_queue
+  204: PurgeQueue purge_queue
+  205: ChangeJobs change_jobs
+  206: ReplaceLedgers replace_ledgers
+  207: EndCompaction end_compaction
+  /** Raises partitions' starts. */
+  208: TopicOffsets truncate
+  /** Asks the owners to compact now. */
+  209: TopicOffsets want_compaction
   210: Call call
+  211: AdoptLedger adopt_ledger
+  220: InitTransactor init_transactor
+  221: AddToTransaction add_to_transaction
+  222: EndTransaction end_transaction
+  223: RemoveParticipants remove_participants
+  /** Only the controller gives this. */
+  224: ExpireTransaction expire_transaction
 }
 
 struct Outcome {
@@ -988,6 +1378,14 @@ struct Heartbeat {
   250: bool unreached
   /** The node's clocks. A node of format 1 gives none. */
   277: optional ClockReading clock
+  /** Which process sent this heartbeat, and how many it has sent. A node of format 1 gives none. */
+  278: optional HeartbeatCount count
+}
+
+struct HeartbeatCount {
+  /** Random. */
+  1: i64 process
+  2: i64 sent
 }
 
 struct HeartbeatResponse {
@@ -1065,6 +1463,9 @@ service Metastore {
 
   /** Returns the changes after a version, waiting up to `wait_ms` for one. Version 0 gets a full update. */
   Update watch(1: string cluster, 2: i64 after, 3: i32 wait_ms) throws (1: MetaError error)
+
+  /** Returns the next page of a full update. A token works once, at the node that gave it, for half a minute. */
+  Update nextPage(1: i64 token) throws (1: MetaError error)
 
   /** Reflects every command answered before the call began. `node` may be empty. */
   ClusterInfo standing(1: string cluster, 2: string node) throws (1: MetaError error)

@@ -26,14 +26,16 @@ var gaugeHelp = map[string]string{
 	"raft_voters":       "The nodes that have a vote, as this node's log has it.",
 	"disk_free_bytes":   "Bytes that the data directory's disk can still take.",
 
-	"metadata_version": "The version of this node's copy of the metadata.",
-	"topics":           "Topics in the metadata.",
-	"partitions":       "Partitions in the metadata.",
-	"groups":           "Groups in the metadata.",
-	"group_members":    "Members of all groups.",
-	"ledgers":          "Ledgers in the metadata.",
-	"tombstones":       "Copies of ledgers that bookies have yet to delete.",
-	"gaps":             "Ranges of retained offsets in which messages have been lost, or may have.",
+	"metadata_version":  "The version of this node's copy of the metadata.",
+	"topics":            "Topics in the metadata.",
+	"partitions":        "Partitions in the metadata.",
+	"groups":            "Groups in the metadata.",
+	"group_members":     "Members of all groups.",
+	"open_transactions": "Transactions that have begun and not ended.",
+	"cursors":           "Cursors of all groups and queues.",
+	"ledgers":           "Ledgers in the metadata.",
+	"tombstones":        "Copies of ledgers that bookies have yet to delete.",
+	"gaps":              "Ranges of retained offsets in which messages have been lost, or may have.",
 
 	"cluster_healthy":          "1 if the cluster could lose one more node. Only on the leader.",
 	"unserved_partitions":      "Partitions without a live owner, moving or in recovery. Only on the leader.",
@@ -140,8 +142,7 @@ func (m *metrics) Collect(out chan<- prometheus.Metric) {
 	values := map[string]int64{
 		"is_leader": boolValue(controller != nil), "has_leader": boolValue(s.raft.Leader() != ""),
 		"raft_term": int64(s.raft.Term()), "raft_last_index": int64(s.raft.LastIndex()),
-		"raft_commit_index": int64(s.raft.Committed()),
-		"raft_voters":       0, "partitions": 0, "ledgers": 0, "tombstones": 0, "gaps": 0, "groups": 0, "group_members": 0,
+		"raft_commit_index": int64(s.raft.Committed()), "raft_voters": 0,
 	}
 	for _, member := range s.raft.Members() {
 		values["raft_voters"] += boolValue(member.Voter)
@@ -159,23 +160,13 @@ func (m *metrics) Collect(out chan<- prometheus.Metric) {
 }
 
 func countRecords(s *meta.State, values map[string]int64) {
-	topics := s.Topics()
-	values["metadata_version"], values["topics"] = s.Version(), int64(len(topics))
-	for _, t := range topics {
-		values["partitions"] += int64(t.Partitions)
-	}
-	for p := range s.Partitions() {
-		values["gaps"] += int64(len(meta.Gaps(p, s.Chain(meta.KeyOf(p)))))
-	}
-	for _, g := range s.Groups() {
-		values["groups"]++
-		values["group_members"] += int64(len(g.Members))
-	}
-	for range s.Ledgers() {
-		values["ledgers"]++
-	}
-	for _, bookie := range s.Nodes(metaapi.Role_BOOKIE) {
-		values["tombstones"] += int64(s.TombstoneCount(bookie.ID))
+	t := s.Totals()
+	values["metadata_version"] = s.Version()
+	for name, count := range map[string]int{
+		"topics": t.Topics, "partitions": t.Writable, "ledgers": t.Ledgers, "tombstones": t.Tombstones, "gaps": t.Gaps,
+		"groups": t.Groups, "group_members": t.Members, "cursors": t.Cursors, "open_transactions": t.OpenTransactions,
+	} {
+		values[name] = int64(count)
 	}
 }
 

@@ -1,4 +1,4 @@
-package metastore
+package metastore_test
 
 import (
 	"bytes"
@@ -12,7 +12,11 @@ import (
 	"github.com/quire-mq/quire/internal/disk"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/internal/testcluster"
+	"github.com/quire-mq/quire/internal/testcluster/assembly"
+	"github.com/quire-mq/quire/internal/testkit"
 	"github.com/quire-mq/quire/internal/versioned"
+	"github.com/quire-mq/quire/metastore"
 	"github.com/quire-mq/quire/metastore/internal/consensus"
 )
 
@@ -21,24 +25,25 @@ func TestMetadataSurvivesARestartOfEveryNodeAtNewAddresses(t *testing.T) {
 	for _, size := range []int{1, 3, 5} {
 		t.Run(fmt.Sprint(size), func(t *testing.T) {
 			t.Parallel()
-			c := startCluster(t, size)
+			c := start(t, size)
 			before, err := c.client.ClusterInfo(c.ctx, "")
-			must(t, err)
+			testkit.Check(t, err)
 			leased := c.lease()
-			c.stop(c.names()...)
+			c.stopAll()
 
-			for name := range c.peers {
-				c.peers[name] = name + ".test:2"
+			addrs := make(map[string]string)
+			for _, n := range c.Metastores {
+				n.Relocate()
+				addrs[n.Name] = n.Addr()
 			}
-			c.start(c.names()...)
-			c.awaitReady()
+			c.StartAll()
 			c.awaitLeased(leased)
 			c.awaitState("each node is recorded once, at its new address", func(s *meta.State) bool {
 				nodes := s.Nodes(metaapi.Role_METASTORE)
-				return len(nodes) == size && !slices.ContainsFunc(nodes, func(n *metaapi.Node) bool { return n.Address != c.peers[n.Name] })
+				return len(nodes) == size && !slices.ContainsFunc(nodes, func(n *metaapi.Node) bool { return n.Address != addrs[n.Name] })
 			})
-			after, err := c.newClient(c.newPool()).ClusterInfo(c.ctx, "")
-			must(t, err)
+			after, err := c.MetaClient(c.NewPool()).ClusterInfo(c.ctx, "")
+			testkit.Check(t, err)
 			if after.Cluster != before.Cluster {
 				t.Errorf("cluster %s became %s", before.Cluster, after.Cluster)
 			}
@@ -48,18 +53,17 @@ func TestMetadataSurvivesARestartOfEveryNodeAtNewAddresses(t *testing.T) {
 
 func TestANodeWithoutPeersNeedsOnlyADirectory(t *testing.T) {
 	t.Parallel()
-	c := newCluster(t, 1)
+	c := newFixture(t, 1)
+	only := c.Metastores[0]
+	only.Configure = func(cfg *assembly.Config) { cfg.Metastore = metastore.Config{} }
 	var leased int64
 	for range 2 {
-		s, err := Start(c.ctx, Config{Dir: c.dir("only")})
-		must(t, err)
-		c.servers["only"] = s
-		c.route("a.test:1", s.Addr())
-		c.awaitReady()
+		c.StartAll()
 		c.awaitLeased(leased)
 		leased = c.lease()
-		c.route("a.test:1", "")
-		c.stop("only")
+		only.Stop()
+		only.Relocate()
+		c.client = c.MetaClient(c.NewPool())
 	}
 }
 
@@ -68,21 +72,17 @@ func TestAMinorityMayCrash(t *testing.T) {
 	for _, size := range []int{3, 5} {
 		t.Run(fmt.Sprint(size), func(t *testing.T) {
 			t.Parallel()
-			c := startCluster(t, size)
+			c := start(t, size)
 			leased := c.lease()
-			var crashed []string
 			for range size / 2 {
-				leader := c.leader()
-				c.crash(leader)
-				crashed = append(crashed, leader)
+				c.leader().Kill()
 				next := c.lease()
 				if next <= leased {
 					t.Fatalf("leased %d after %d", next, leased)
 				}
 				leased = next
 			}
-			c.start(crashed...)
-			c.awaitReady()
+			c.StartAll()
 			c.awaitLeased(leased)
 		})
 	}
@@ -90,75 +90,73 @@ func TestAMinorityMayCrash(t *testing.T) {
 
 func TestAClosingLeaderHandsOver(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, 3)
-	old := c.servers[c.leader()]
-	term := old.raft.Term()
-	c.stop(c.leader())
+	c := start(t, 3)
+	leader := c.leader()
+	old := server(leader).Raft()
+	term := old.Term()
+	leader.Stop()
 	// Left to themselves, its peers would call no election while it still ran.
-	if after := old.raft.Term(); after == term {
+	if after := old.Term(); after == term {
 		t.Errorf("the leader stopped in its own term, %d", term)
 	}
 }
 
 func TestADeposedLeaderEndsItsWatchesAndAnswersNoReads(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, 3)
+	c := start(t, 3)
 	old := c.leader()
-	conn := c.newPool().Conn(c.peers[old])
-	c.isolate(old, true)
-	if _, err := metaapi.NewMetastoreClient(conn).Watch(c.ctx, "", 1<<40, 0); !meta.Refused(err, metaapi.Code_NOT_LEADER) {
+	api := c.api(old)
+	c.Cut(old, c.Metastores...)
+	if _, err := api.Watch(c.ctx, "", 1<<40, 0); !meta.Refused(err, metaapi.Code_NOT_LEADER) {
 		t.Errorf("a watch from a later version got %v", err)
 	}
-	if _, err := metaapi.NewMetastoreClient(conn).Standing(c.ctx, "", ""); !meta.Refused(err, metaapi.Code_NOT_LEADER) {
+	if _, err := api.Standing(c.ctx, "", ""); !meta.Refused(err, metaapi.Code_NOT_LEADER) {
 		t.Errorf("a read got %v", err)
 	}
-	c.isolate(old, false)
+	c.Net.Heal()
 	c.lease()
 	c.awaitReady()
 
 	old = c.leader()
-	conn = c.newPool().Conn(c.peers[old])
-	c.isolate(old, true)
+	api = c.api(old)
+	c.Cut(old, c.Metastores...)
 	var update metaapi.Update
 	for {
-		next, err := metaapi.NewMetastoreClient(conn).Watch(c.ctx, "", update.Version, 3_600_000)
+		next, err := api.Watch(c.ctx, "", update.Version, 3_600_000)
 		if meta.Refused(err, metaapi.Code_NOT_LEADER) {
 			break
 		}
-		must(t, err)
+		testkit.Check(t, err)
 		update = *next
 	}
 }
 
 func TestOneNodeMayMoveWithoutTheOthersBeingTold(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, 3)
+	c := start(t, 3)
 	moved := c.follower()
-	c.stop(moved)
-	c.peers[moved] = "elsewhere.test:1"
-	c.start(moved)
+	moved.Stop()
+	moved.Relocate()
+	moved.Start()
 	c.awaitLeased(c.lease())
 	c.awaitReady()
 }
 
 // snapshot makes entries until a node has a snapshot and has dropped the start
 // of its log. It returns the last producer id leased.
-func (c *cluster) snapshot(name string) (leased int64) {
+func (c *fixture) snapshot(n *testcluster.Node) (leased int64) {
 	c.t.Helper()
-	for range 4 * testSnapshotEvery {
+	for range 4 * snapshotEvery {
 		leased = c.lease()
 	}
-	c.await(func() error {
-		if c.snapshotFile(name) < fmt.Sprintf("snapshot-%020d", 3*testSnapshotEvery) {
-			return errors.New("no recent snapshot")
-		}
-		return nil
+	c.Until(n.Name+" has a recent snapshot", func() bool {
+		return snapshotFile(n) >= fmt.Sprintf("snapshot-%020d", 3*snapshotEvery)
 	})
 	return leased
 }
 
-func (c *cluster) snapshotFile(name string) string {
-	files, _ := filepath.Glob(filepath.Join(c.dir(name), "snapshot-*[0-9]"))
+func snapshotFile(n *testcluster.Node) string {
+	files, _ := filepath.Glob(filepath.Join(n.Dir, "snapshot-*[0-9]"))
 	if len(files) == 0 {
 		return ""
 	}
@@ -167,78 +165,74 @@ func (c *cluster) snapshotFile(name string) string {
 
 func TestAFollowerFarBehindIsSentASnapshot(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, 3)
+	c := start(t, 3)
 	behind := c.follower()
-	c.stop(behind)
+	behind.Stop()
 	var leased int64
-	for name := range c.servers {
-		leased = c.snapshot(name)
+	for _, n := range c.running() {
+		leased = c.snapshot(n)
 	}
-	c.start(behind)
+	behind.Start()
 	c.awaitLeased(leased)
 
-	c.stop(c.names()...)
-	c.start(behind)
-	c.awaitState("the snapshot is there without a leader", func(s *meta.State) bool { return s.Cluster().Producers > testSnapshotEvery })
+	c.stopAll()
+	behind.Start()
+	c.awaitState("the snapshot is there without a leader", func(s *meta.State) bool { return s.Cluster().Producers > snapshotEvery })
 }
 
 func TestAWipedNodeRejoinsAsANewOne(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, 3)
+	c := start(t, 3)
 	leased := c.lease()
 	// The first is the one that would begin a cluster.
-	for _, name := range c.names() {
-		old := c.servers[name].id
-		c.stop(name)
-		must(t, os.RemoveAll(c.dir(name)))
-		c.start(name)
-		c.awaitReady()
+	for _, n := range c.Metastores {
+		old := server(n).ID()
+		n.Stop()
+		n.Wipe()
+		c.StartAll()
 		c.awaitLeased(leased)
 		c.awaitState("the old node is forgotten", func(s *meta.State) bool { return s.Node(old) == nil })
 	}
-	members := c.servers["c"].raft.Members()
-	for name, s := range c.servers {
-		if len(members) != 3 || !slices.Contains(members, consensus.Member{ID: s.id, Voter: true}) {
-			t.Errorf("%s, with id %s, is not one of three voters: %v", name, s.id, members)
+	members := server(c.Metastores[2]).Raft().Members()
+	for _, n := range c.Metastores {
+		id := server(n).ID()
+		if len(members) != 3 || !slices.Contains(members, consensus.Member{ID: id, Voter: true}) {
+			t.Errorf("%s, with id %s, is not one of three voters: %v", n.Name, id, members)
 		}
 	}
 }
 
 func TestAWipedNodeCannotHelpAStaleOneLoseACommand(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, 3)
-	c.stop("c")
+	c := start(t, 3)
+	wiped, stale := c.Metastores[0], c.Metastores[2]
+	stale.Stop()
 	leased := c.lease()
-	c.stop("a", "b")
-	must(t, os.RemoveAll(c.dir("a")))
+	c.stopAll()
+	wiped.Wipe()
 
-	// Only b has the lease. With a's old vote, c would lead without it.
-	cfg := c.config("c")
-	waiting := watchLog(&cfg, "for peers [b] to answer")
-	c.startWith(cfg)
-	c.start("a")
-	c.await(waiting)
-	if c.servers["a"].raft.HasLog() || c.servers["c"].raft.Leader() != "" {
-		t.Fatal("a and c went on without b")
+	// Only meta2 has the lease. With the wiped node's old vote, the stale one would lead without it.
+	awaitLog := c.startWatchingLog(stale, "for peers [meta2] to answer")
+	wiped.Start()
+	awaitLog()
+	if server(wiped).Raft().HasLog() || server(stale).Raft().Leader() != "" {
+		t.Fatal("the others went on without meta2")
 	}
-	c.start("b")
-	c.awaitReady()
+	c.StartAll()
 	c.awaitLeased(leased)
 }
 
 func TestANewClusterWaitsForAllItsNodes(t *testing.T) {
 	t.Parallel()
-	c := newCluster(t, 3)
-	cfg := c.config("a")
-	waiting := watchLog(&cfg, "for peers [c] to answer")
-	c.startWith(cfg)
-	c.start("b")
-	c.await(waiting)
-	if c.servers["a"].raft.HasLog() || c.servers["a"].Ready() == nil {
-		t.Fatal("a went on without c")
+	c := newFixture(t, 3)
+	first := c.Metastores[0]
+	awaitLog := c.startWatchingLog(first, "for peers [meta3] to answer")
+	c.Metastores[1].Start()
+	awaitLog()
+	if server(first).Raft().HasLog() || first.Ready() == nil {
+		t.Fatal("meta1 went on without meta3")
 	}
-	c.start("c")
-	c.awaitReady()
+	c.StartAll()
 }
 
 func TestANodeOnAnotherClustersDirectoryStops(t *testing.T) {
@@ -246,15 +240,14 @@ func TestANodeOnAnotherClustersDirectoryStops(t *testing.T) {
 	for _, size := range []int{1, 3} {
 		t.Run(fmt.Sprintf("from a cluster of %d", size), func(t *testing.T) {
 			t.Parallel()
-			other := startCluster(t, size)
-			other.stop(other.names()...)
-			c := startCluster(t, 3)
-			c.stop("a")
+			other := start(t, size)
+			other.stopAll()
+			c := start(t, 3)
+			misplaced := c.Metastores[0]
+			misplaced.Stop()
 
-			cfg := c.config("a")
-			cfg.Dir = other.dir("a")
-			c.startWith(cfg)
-			wantLine(t, c.fatal("a"), cfg.Dir, "belongs to cluster")
+			misplaced.Dir = other.Metastores[0].Dir
+			wantLine(t, misplaced.Start().AwaitExit(), misplaced.Dir, "belongs to cluster")
 			c.awaitLeased(c.lease())
 			c.awaitReady()
 		})
@@ -263,10 +256,11 @@ func TestANodeOnAnotherClustersDirectoryStops(t *testing.T) {
 
 func TestDamageIsRefusedInOneLine(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, 1)
-	leased := c.snapshot("a")
-	c.stop("a")
-	snapshot := c.snapshotFile("a")
+	c := start(t, 1)
+	only := c.Metastores[0]
+	leased := c.snapshot(only)
+	only.Stop()
+	snapshot := snapshotFile(only)
 
 	flip := func(data []byte) []byte { data[len(data)/2] ^= 1; return data }
 	flipLast := func(data []byte) []byte { data[len(bytes.TrimRight(data, "\x00"))-1] ^= 1; return data }
@@ -285,17 +279,16 @@ func TestDamageIsRefusedInOneLine(t *testing.T) {
 		"the log's last record": {"raft.log", flipLast},
 	} {
 		t.Run(name, func(t *testing.T) {
-			cfg := c.config("a")
-			cfg.Dir = t.TempDir()
-			must(t, os.CopyFS(cfg.Dir, os.DirFS(c.dir("a"))))
+			cfg := metastore.Config{Dir: t.TempDir(), ID: only.Name}
+			testkit.Check(t, os.CopyFS(cfg.Dir, os.DirFS(only.Dir)))
 			path := filepath.Join(cfg.Dir, tc.file)
 			data, err := os.ReadFile(path)
-			must(t, err)
-			must(t, os.Remove(path))
+			testkit.Check(t, err)
+			testkit.Check(t, os.Remove(path))
 			if data = tc.damage(data); data != nil {
-				must(t, os.WriteFile(path, data, 0o600))
+				testkit.Check(t, os.WriteFile(path, data, 0o600))
 			}
-			s, err := Start(c.ctx, cfg)
+			s, err := metastore.Start(c.ctx, cfg)
 			if err == nil {
 				_ = s.Close()
 			}
@@ -305,6 +298,6 @@ func TestDamageIsRefusedInOneLine(t *testing.T) {
 			wantLine(t, err, cfg.Dir)
 		})
 	}
-	c.start("a")
+	only.Start()
 	c.awaitLeased(leased)
 }

@@ -26,6 +26,7 @@ import (
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/node"
+	"github.com/quire-mq/quire/internal/paging"
 	"github.com/quire-mq/quire/internal/rpc"
 	"github.com/quire-mq/quire/internal/rpc/rpcserver"
 	"github.com/quire-mq/quire/internal/versioned"
@@ -34,8 +35,8 @@ import (
 	"github.com/quire-mq/quire/metastore/internal/machine"
 )
 
-// snapshotEvery is the number of Raft entries between snapshots.
-const snapshotEvery = 4096
+// snapshotEvery is the number of Raft entries between snapshots. Only this package's tests change it.
+var snapshotEvery uint64 = 4096
 
 var errClosed = errors.New("the metastore node has stopped")
 
@@ -50,6 +51,8 @@ type Server struct {
 	discovery *discovery
 	pool      *rpc.Pool
 	metrics   *metrics
+	// pages holds the full updates that are being sent.
+	pages paging.Sessions[*metaapi.Update]
 
 	// controller is set while this node leads.
 	controller atomic.Pointer[control.Controller]
@@ -65,9 +68,7 @@ type Server struct {
 
 // Start opens the data directory and starts a node. It returns once the node is listening, without waiting for its
 // peers. ctx bounds only the start.
-func Start(ctx context.Context, cfg Config) (*Server, error) { return start(ctx, cfg, snapshotEvery) }
-
-func start(ctx context.Context, cfg Config, snapshotEvery uint64) (_ *Server, err error) {
+func Start(ctx context.Context, cfg Config) (_ *Server, err error) {
 	if cfg, err = cfg.resolved(); err != nil {
 		return nil, err
 	}
@@ -157,12 +158,16 @@ func restore(cfg Config, dir *node.Dir) error {
 	if err != nil {
 		return fmt.Errorf("cannot restore from %s: %w", cfg.Restore, err)
 	}
-	contents, err := rpc.Marshal(backup.Export())
-	if err != nil {
-		return err
+	contents := sha256.New()
+	for page := range backup.Snapshot().Pages() {
+		encoded, err := rpc.Marshal(page)
+		if err != nil {
+			return err
+		}
+		contents.Write(encoded)
 	}
 	identity := dir.Identity
-	digest := fmt.Sprintf("%x", sha256.Sum256(contents))
+	digest := fmt.Sprintf("%x", contents.Sum(nil))
 	present, err := consensus.ReadStopped(dir, cfg.Env)
 	switch {
 	case err != nil:
@@ -177,7 +182,7 @@ func restore(cfg Config, dir *node.Dir) error {
 		return err
 	}
 	cfg.Logger.Info("restoring; the cluster resumes once every bookie has reported or been forgotten",
-		"from", cfg.Restore, "topics", len(backup.Topics()))
+		"from", cfg.Restore, "topics", backup.Totals().Topics)
 	return consensus.InitFromBackup(dir, cfg.Env, machine.Restored(backup, node.NewID()))
 }
 
@@ -237,6 +242,7 @@ func (s *Server) run(listener net.Listener) {
 	wg.Wait()
 	s.pool.Close()
 	server.Close()
+	s.pages.Close()
 	s.metrics.unregister()
 	s.err = errors.Join(s.raft.Close(), s.dir.Close())
 	if cause := context.Cause(s.running); !errors.Is(cause, errClosed) {
@@ -248,7 +254,7 @@ func (s *Server) run(listener net.Listener) {
 func (s *Server) lead(ctx context.Context) {
 	var pause backoff.Backoff
 	cfg := control.Config{
-		Self: s.id, RepairGrace: s.cfg.RepairGrace, Speedup: s.cfg.Env.Speedup,
+		Self: s.id, RepairGrace: s.cfg.RepairGrace, Speedup: s.cfg.Env.Speedup, MaxLedgers: s.cfg.Env.Capacity.Ledgers,
 		Pool: s.pool, Metrics: s.metrics.control, Logger: s.cfg.Logger,
 	}
 	c, err := control.New(ctx, s.raft, cfg)

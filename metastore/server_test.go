@@ -1,4 +1,4 @@
-package metastore
+package metastore_test
 
 import (
 	"bytes"
@@ -10,6 +10,11 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/testutil"
+
+	"github.com/quire-mq/quire/internal/testcluster"
+	"github.com/quire-mq/quire/internal/testcluster/assembly"
+	"github.com/quire-mq/quire/internal/testkit"
+	"github.com/quire-mq/quire/metastore"
 )
 
 // wantLine checks that an error is one line, with the given parts.
@@ -37,52 +42,51 @@ func (w *logWatcher) Write(line []byte) (int, error) {
 	return len(line), nil
 }
 
-// watchLog returns the condition that a node has logged some text.
-func watchLog(cfg *Config, text string) func() error {
+// startWatchingLog starts a node, and returns a function that waits until the node has logged some text.
+func (c *fixture) startWatchingLog(n *testcluster.Node, text string) (await func()) {
 	w := &logWatcher{text: text}
-	cfg.Logger = slog.New(slog.NewMultiHandler(cfg.Logger.Handler(), slog.NewTextHandler(w, nil)))
-	return func() error {
-		if !w.seen.Load() {
-			return fmt.Errorf("%q has not been logged", text)
-		}
-		return nil
+	n.Configure = func(cfg *assembly.Config) {
+		cfg.Logger = slog.New(slog.NewMultiHandler(cfg.Logger.Handler(), slog.NewTextHandler(w, nil)))
 	}
+	n.Start()
+	return func() { c.Until(fmt.Sprintf("%s logs %q", n.Name, text), w.seen.Load) }
 }
 
 func TestBadSettingsAreRefusedInOneLine(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, 1)
+	c := start(t, 1)
+	running := c.Metastores[0]
 	three := map[string]string{"a": "a.test:1", "b": "b.test:1", "c": "c.test:1"}
-	for want, cfg := range map[string]Config{
+	for want, cfg := range map[string]metastore.Config{
 		"needs a data directory": {},
-		"in use":                 {Dir: c.dir("a"), ID: "a"},
+		"in use":                 {Dir: running.Dir, ID: running.Name},
 		"1, 3 or 5 nodes":        {ID: "a", Peers: map[string]string{"a": "a.test:1", "b": "b.test:1"}},
 		"needs an id":            {Peers: three},
 		"not among its peers":    {ID: "d", Peers: three},
 		"is not HOST:PORT":       {ID: "a", Peers: map[string]string{"a": "nowhere"}},
 		"the same address":       {ID: "a", Peers: map[string]string{"a": "a.test:1", "b": "a.test:1", "c": "c.test:1"}},
 		"use only a-z":           {ID: "a b"},
-		"cannot listen":          {Dir: t.TempDir(), Listen: c.ports["a.test:1"]},
+		"cannot listen":          {Dir: t.TempDir(), Listen: running.Addr()},
 	} {
-		_, err := Start(c.ctx, cfg)
+		_, err := metastore.Start(c.ctx, cfg)
 		wantLine(t, err, want)
 	}
-	c.stop("a")
-	_, err := Start(c.ctx, Config{Dir: c.dir("a"), ID: "b"})
-	wantLine(t, err, `belongs to metastore node "a", not "b"`)
+	running.Stop()
+	_, err := metastore.Start(c.ctx, metastore.Config{Dir: running.Dir, ID: "b"})
+	wantLine(t, err, `belongs to metastore node "meta1", not "b"`)
 }
 
 func TestMetricsDescribeTheClusterWhileTheNodeRuns(t *testing.T) {
 	t.Parallel()
-	c := newCluster(t, 1)
+	c := newFixture(t, 1)
 	registry := prometheus.NewPedanticRegistry()
-	cfg := c.config("a")
-	cfg.Metrics = registry
-	c.startWith(cfg)
-	c.join(bookie("k1"))
+	only := c.Metastores[0]
+	only.Configure = func(cfg *assembly.Config) { cfg.Metrics = registry }
+	only.Start()
+	c.JoinAs(bookie("k1"))
 	c.createTopic(3, 1)
 
-	must(t, testutil.GatherAndCompare(registry, strings.NewReader(`
+	testkit.Check(t, testutil.GatherAndCompare(registry, strings.NewReader(`
 # HELP quire_metastore_commands_total Commands proposed through this node, by outcome: ok, or the code of the refusal.
 # TYPE quire_metastore_commands_total counter
 quire_metastore_commands_total{outcome="ok"} 1
@@ -94,6 +98,6 @@ quire_metastore_unserved_partitions 3
 		t.Errorf("lint: %v, %v", problems, err)
 	}
 
-	c.stop("a")
-	c.startWith(cfg)
+	only.Stop()
+	only.Start()
 }

@@ -15,7 +15,7 @@ import (
 // service answers the calls of metastore.thrift.
 type service struct{ *Server }
 
-// Propose checks a broker's commands, chooses the write sets of any new ledgers, and has Raft apply them as one entry.
+// Propose checks a broker's commands, chooses write sets for any new ledgers, and gives Raft the batch as one entry.
 func (s service) Propose(ctx context.Context, cluster string, commands []*metaapi.Command) (*metaapi.Outcomes, error) {
 	c, err := s.controllerIfLeader(cluster)
 	if err != nil {
@@ -50,7 +50,8 @@ func (s service) Watch(ctx context.Context, cluster string, after int64, waitMs 
 	}
 	switch version, changed := s.raft.Version(); {
 	case after > version:
-		// Most likely this leader has been deposed and does not know yet. Its full update would take the caller back in time.
+		// The caller is ahead, most likely because this leader has been deposed and does not know yet. The barrier finds that
+		// out, before a full update takes the caller back in time.
 		if _, err := s.controllerAfterBarrier(ctx, cluster); err != nil {
 			return nil, err
 		}
@@ -66,7 +67,19 @@ func (s service) Watch(ctx context.Context, cluster string, after int64, waitMs 
 			return nil, s.notLeader(nil)
 		}
 	}
-	return s.raft.Since(after), nil
+	page, token := s.pages.Begin(s.raft.Updates(after))
+	page.Token = token
+	return page, nil
+}
+
+// NextPage goes on with a full update, even if this node no longer leads.
+func (s service) NextPage(_ context.Context, token int64) (*metaapi.Update, error) {
+	page, next, ok := s.pages.Next(token)
+	if !ok {
+		return nil, meta.Refuse(metaapi.Code_NOT_LEADER, "the next page of the metadata was asked for too late")
+	}
+	page.Token = next
+	return page, nil
 }
 
 // Standing answers meta.Client.ClusterInfo, with a consistent read of the cluster's id and version and of one node's
@@ -84,7 +97,7 @@ func (s service) Standing(ctx context.Context, cluster, node string) (info *meta
 func (s service) Heartbeat(
 	ctx context.Context, cluster string, beat *metaapi.Heartbeat,
 ) (*metaapi.HeartbeatResponse, error) {
-	// A metastore node names its Raft group, not only its cluster.
+	// A metastore node sends its raftGroupID as the cluster, which shows whether its log is from before a restore.
 	if beat != nil && beat.Node != nil && beat.Node.Role == metaapi.Role_METASTORE && cluster != "" {
 		var ours *metaapi.Cluster
 		s.raft.Read(func(state *meta.State) { ours = state.Cluster() })
@@ -179,7 +192,7 @@ func (s service) controllerAfterBarrier(ctx context.Context, cluster string) (*c
 	return c, nil
 }
 
-// notLeader sends the caller elsewhere. cause is why Raft failed it, if it did.
+// notLeader returns the refusal that makes the caller try another node. cause is Raft's error, or nil.
 func (s service) notLeader(cause error) error {
 	refusal := meta.Refuse(metaapi.Code_NOT_LEADER, "%s",
 		s.discovery.withMismatch("this metastore node knows of no leader"))
@@ -191,7 +204,7 @@ func (s service) notLeader(cause error) error {
 	return refusal
 }
 
-// asRefusal passes on a refusal, and turns any other error, which is Raft's, into one that sends the caller elsewhere.
+// asRefusal passes on a refusal, and turns any other error, which must be Raft's, into NOT_LEADER.
 func (s service) asRefusal(err error) error {
 	if _, refused := errors.AsType[*metaapi.MetaError](err); err != nil && !refused {
 		return s.notLeader(err)
@@ -199,8 +212,8 @@ func (s service) asRefusal(err error) error {
 	return err
 }
 
-// checkRollback stops this node if a broker or a bookie has seen more than the metastore holds. That happens when its
-// only node, or most of its nodes, were started on old copies of their directories.
+// checkRollback stops this node if a broker or a bookie has seen more than the metastore holds. That happens when the
+// metastore's only node, or most of its nodes, were started on old copies of their directories.
 func (s service) checkRollback(ctx context.Context, beat *metaapi.Heartbeat) error {
 	var evidence string
 	look := func(state *meta.State) { evidence = rollbackEvidence(state, beat) }

@@ -1,4 +1,4 @@
-package metastore
+package metastore_test
 
 import (
 	"errors"
@@ -9,22 +9,24 @@ import (
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/internal/testcluster"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
-func (c *cluster) createTopic(partitions, replicas int32) int64 {
+func (c *fixture) createTopic(partitions, replicas int32) int64 {
 	c.t.Helper()
 	topic := &metaapi.Topic{Name: "t", Partitions: partitions, Replicas: replicas, Quorum: replicas/2 + 1}
 	return c.propose(&metaapi.Command{CreateTopic: &metaapi.CreateTopic{Topic: topic}})
 }
 
 // follow feeds a state from watches until it passes a test.
-func (c *cluster) follow(s *meta.State, test func() bool) {
+func (c *fixture) follow(s *meta.State, test func() bool) {
 	c.t.Helper()
 	for !test() {
-		update, err := meta.Call(c.ctx, c.client, func(api *metaapi.MetastoreClient, cluster string) (*metaapi.Update, error) {
+		update, err := meta.CallLeader(c.ctx, c.client, func(api *metaapi.MetastoreClient, cluster string) (*metaapi.Update, error) {
 			return api.Watch(c.ctx, cluster, s.Version(), 3_600_000)
 		})
-		must(c.t, err)
+		testkit.Check(c.t, err)
 		s.Merge(update)
 	}
 }
@@ -39,9 +41,9 @@ func owns(s *meta.State, want map[string]int) func() bool {
 	}
 }
 
-func (c *cluster) awaitProblems(want ...string) {
+func (c *fixture) awaitProblems(want ...string) {
 	c.t.Helper()
-	c.await(func() error {
+	c.Await("the problems are as expected", func() error {
 		health, err := c.client.Health(c.ctx)
 		if err == nil && !slices.Equal(health.Problems, want) {
 			err = fmt.Errorf("problems are %q, not %q", health.Problems, want)
@@ -52,9 +54,9 @@ func (c *cluster) awaitProblems(want ...string) {
 
 func TestPartitionsFollowTheLiveBrokers(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, 3)
-	c.join(bookie("k1"))
-	killFirst, killSecond := c.join(broker("r1")), c.join(broker("r2"))
+	c := start(t, 3)
+	c.JoinAs(bookie("k1"))
+	killFirst, killSecond := c.JoinAs(broker("r1")), c.JoinAs(broker("r2"))
 	c.createTopic(5000, 1)
 	s := meta.NewState()
 	c.follow(s, owns(s, map[string]int{"r1": 2500, "r2": 2500}))
@@ -66,7 +68,7 @@ func TestPartitionsFollowTheLiveBrokers(t *testing.T) {
 	killSecond()
 	successor := broker("r3")
 	successor.Address = broker("r2").Address
-	c.join(successor)
+	c.JoinAs(successor)
 	c.follow(s, owns(s, map[string]int{"r3": 5000}))
 	c.follow(s, func() bool { return s.Node("r2") == nil })
 	c.awaitProblems()
@@ -74,32 +76,32 @@ func TestPartitionsFollowTheLiveBrokers(t *testing.T) {
 
 func TestANewLeaderMovesNothing(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, 3)
-	c.join(bookie("k1"))
-	c.join(broker("r1"))
-	c.join(broker("r2"))
+	c := start(t, 3)
+	c.JoinAs(bookie("k1"))
+	c.JoinAs(broker("r1"))
+	c.JoinAs(broker("r2"))
 	c.createTopic(4, 1)
 	s := meta.NewState()
 	c.follow(s, owns(s, map[string]int{"r1": 2, "r2": 2}))
 	sequence := s.Cluster().Sequence
 
 	old := c.leader()
-	id := c.servers[old].id
-	c.crash(old)
+	id := server(old).ID()
+	old.Kill()
 	// By the time that the old leader is found dead, every timer has had time to run out.
 	c.follow(s, func() bool { return !s.Node(id).Live })
 	if s.Cluster().Sequence != sequence {
 		t.Errorf("%d new epochs", s.Cluster().Sequence-sequence)
 	}
-	c.awaitProblems(fmt.Sprintf("metastore node %s at %s is not live", old, c.peers[old]))
+	c.awaitProblems(fmt.Sprintf("metastore node %s at %s is not live", old.Name, old.Addr()))
 }
 
 func TestALedgerIsPlacedAndAtLastDeleted(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, 1)
-	c.join(broker("r1"))
-	c.join(bookie("k1"))
-	killSecond, killThird := c.join(bookie("k2")), c.join(bookie("k3"))
+	c := start(t, 1)
+	c.JoinAs(broker("r1"))
+	c.JoinAs(bookie("k1"))
+	killSecond, killThird := c.JoinAs(bookie("k2")), c.JoinAs(bookie("k3"))
 	topic := c.createTopic(1, 3)
 	s := meta.NewState()
 	c.follow(s, owns(s, map[string]int{"r1": 1}))
@@ -121,7 +123,7 @@ func TestALedgerIsPlacedAndAtLastDeleted(t *testing.T) {
 		t.Errorf("the repeat gave ledger %d, not %d", again, ledger)
 	}
 	outcomes, err := c.tryPropose(open(ledger))
-	must(t, err)
+	testkit.Check(t, err)
 	if refusal := outcomes.Outcomes[0].Refusal; refusal == nil || refusal.Code != metaapi.Code_NOT_ENOUGH_BOOKIES {
 		t.Errorf("with one bookie of three, got %v", refusal)
 	}
@@ -130,7 +132,7 @@ func TestALedgerIsPlacedAndAtLastDeleted(t *testing.T) {
 	beat := &metaapi.Heartbeat{Node: bookie("k2")}
 	for _, want := range []int{1, 0} {
 		response, err := c.client.Heartbeat(c.ctx, func() *metaapi.Heartbeat { return beat })
-		must(t, err)
+		testkit.Check(t, err)
 		if len(response.Tombstones) != want {
 			t.Fatalf("got tombstones %v, not %d", response.Tombstones, want)
 		}
@@ -144,33 +146,34 @@ func TestALedgerIsPlacedAndAtLastDeleted(t *testing.T) {
 
 func TestHeartbeatsWriteNothing(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, 1)
+	c := start(t, 1)
 	beat := func() {
 		_, err := c.client.Heartbeat(c.ctx, func() *metaapi.Heartbeat { return &metaapi.Heartbeat{Node: bookie("k1")} })
-		must(t, err)
+		testkit.Check(t, err)
 	}
 	beat()
-	version, _ := c.servers["a"].raft.Version()
-	before := c.servers["a"].raft.LastIndex()
+	only := c.Metastores[0]
+	version, _ := server(only).Raft().Version()
+	before := server(only).Raft().LastIndex()
 	for range 3 {
 		beat()
-		update, err := metaapi.NewMetastoreClient(c.newPool().Conn(c.peers["a"])).Watch(c.ctx, "", version, 100)
-		must(t, err)
+		update, err := c.api(only).Watch(c.ctx, "", version, 100)
+		testkit.Check(t, err)
 		if update.Full || len(update.Changes) > 0 || update.Version != version {
 			t.Fatalf("an idle watch got %v", update)
 		}
 	}
-	if after := c.servers["a"].raft.LastIndex(); after != before {
+	if after := server(only).Raft().LastIndex(); after != before {
 		t.Errorf("the log grew from %d to %d", before, after)
 	}
 }
 
 func TestBadCallsAreRefused(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, 3)
+	c := start(t, 3)
 	restarted := bookie("k1")
 	restarted.Run = 2
-	c.join(restarted)
+	c.JoinAs(restarted)
 	refused := func(what string, code metaapi.Code, err error) {
 		t.Helper()
 		if !meta.Refused(err, code) {
@@ -178,7 +181,9 @@ func TestBadCallsAreRefused(t *testing.T) {
 		}
 	}
 	heartbeat := func(beat *metaapi.Heartbeat) error {
-		_, err := c.client.Heartbeat(c.ctx, func() *metaapi.Heartbeat { return beat })
+		_, err := meta.CallLeader(c.ctx, c.client, func(api *metaapi.MetastoreClient, cluster string) (*metaapi.HeartbeatResponse, error) {
+			return api.Heartbeat(c.ctx, cluster, beat)
+		})
 		return err
 	}
 
@@ -186,12 +191,12 @@ func TestBadCallsAreRefused(t *testing.T) {
 	refused("the controller's command", metaapi.Code_INVALID, err)
 	refused("an empty heartbeat", metaapi.Code_INVALID, heartbeat(nil))
 	refused("an earlier run", metaapi.Code_REJECTED, heartbeat(&metaapi.Heartbeat{Node: bookie("k1")}))
-	_, err = meta.NewClient(c.newPool(), []string{c.peers["a"]}, "another").ClusterInfo(c.ctx, "")
+	_, err = meta.NewClient(c.NewPool(), testcluster.Addrs(c.Metastores[:1]), "another").ClusterInfo(c.ctx, "")
 	refused("another cluster", metaapi.Code_WRONG_CLUSTER, err)
 
-	c.await(func() error {
-		_, err := metaapi.NewMetastoreClient(c.newPool().Conn(c.peers[c.follower()])).Standing(c.ctx, "", "")
-		if refusal, ok := errors.AsType[*metaapi.MetaError](err); !ok || refusal.Leader != c.peers[c.leader()] {
+	c.Await("a follower names the leader", func() error {
+		_, err := c.api(c.follower()).Standing(c.ctx, "", "")
+		if refusal, ok := errors.AsType[*metaapi.MetaError](err); !ok || refusal.Leader != c.leader().Addr() {
 			return fmt.Errorf("a follower did not name the leader: %w", err)
 		}
 		return nil

@@ -67,6 +67,8 @@ spec:
             - broker
             - --listen=:7650
             - --advertise=$(POD_IP):7650
+            # Kafka clients check the host name, and the certificate has the service's.
+            - --kafka-advertise=broker.quire:7650
           envFrom:
             - configMapRef: {name: quire}
           env:

@@ -143,12 +143,14 @@ groups:
         annotations: {summary: "Messages in topic {{ $labels.topic }} will soon expire before group {{ $labels.group }} has read them."}
 
       # The count stays until a seek, so only a rise alerts. It dips while a partition moves, so it is
-      # compared with the most that it had been. That of "(other)" changes with the groups that it stands for.
+      # compared with the most that it had been. That of "(other)" changes with the groups that it stands for,
+      # so brokers also say which groups they have seen skipping.
       - alert: QuireGroupSkipping
         expr: |
           sum by (job, group, topic) (quire_broker_group_skipped_messages{group!="(other)"}) > 0
             unless sum by (job, group, topic) (quire_broker_group_skipped_messages)
               <= max_over_time(sum by (job, group, topic) (quire_broker_group_skipped_messages)[10m:1m] offset 1h)
+          or max by (job, group, topic) (quire_broker_group_skipping) > 0
         labels: {severity: critical}
         annotations: {summary: "Group {{ $labels.group }} has missed messages in topic {{ $labels.topic }}."}
 
@@ -168,10 +170,13 @@ groups:
         annotations: {summary: "The oldest message of queue {{ $labels.queue }} is {{ $value | humanizeDuration }} old."}
 
       # The count is missing while the dead-letter topic is out of reach, so it is compared with
-      # the last that was known. That of "(other)" changes with the queues that it stands for.
+      # the last that was known. That of "(other)" changes with the queues that it stands for, and a
+      # queue that has only just got its own label has no history, so brokers also say whose count they saw grow.
       - alert: QuireDeadLettersGrowing
         expr: |
           max by (job, queue) (quire_broker_queue_dead_messages{queue!="(other)"})
             > last_over_time(max by (job, queue) (quire_broker_queue_dead_messages)[6h:1m] offset 10m)
+          or max by (job, queue) (quire_broker_queue_dead_messages)
+            and max by (job, queue) (quire_broker_queue_dead_lettering) > 0
         labels: {severity: warning}
         annotations: {summary: "Queue {{ $labels.queue }} has new dead letters, and {{ $value }} in all."}

@@ -436,3 +436,32 @@ tests:
           - exp_labels: {severity: warning, job: quire, queue: emails}
             exp_annotations: {summary: "Queue emails has new dead letters, and 9 in all."}
       - {alertname: QuireDeadLettersGrowing, eval_time: 52m, exp_alerts: []}
+
+  - name: new dead letters and missed messages of what had no label of its own
+    interval: 1m
+    input_series:
+      - series: 'quire_broker_queue_dead_messages{job="quire", instance="a", queue="emails"}'
+        values: _x5 3x5
+      - series: 'quire_broker_queue_dead_lettering{job="quire", instance="a", queue="emails"}'
+        values: _x5 1x5
+      - series: 'quire_broker_queue_dead_messages{job="quire", instance="a", queue="(other)"}'
+        values: 40+1x10
+      - series: 'quire_broker_queue_dead_lettering{job="quire", instance="a", queue="(other)"}'
+        values: 0x5 1x4
+      - series: 'quire_broker_group_skipping{job="quire", instance="a", group="(other)", topic="(other)"}'
+        values: 0x5 1x4
+    alert_rule_test:
+      - {alertname: QuireDeadLettersGrowing, eval_time: 4m, exp_alerts: []}
+      - {alertname: QuireGroupSkipping, eval_time: 4m, exp_alerts: []}
+      - alertname: QuireDeadLettersGrowing
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: quire, queue: emails}
+            exp_annotations: {summary: "Queue emails has new dead letters, and 3 in all."}
+          - exp_labels: {severity: warning, job: quire, queue: (other)}
+            exp_annotations: {summary: "Queue (other) has new dead letters, and 47 in all."}
+      - alertname: QuireGroupSkipping
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: quire, group: (other), topic: (other)}
+            exp_annotations: {summary: "Group (other) has missed messages in topic (other)."}

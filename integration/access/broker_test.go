@@ -1,6 +1,7 @@
 package access_test
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -11,8 +12,10 @@ import (
 
 	"github.com/quire-mq/quire/internal/authtoken"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/record"
 	"github.com/quire-mq/quire/internal/testkit"
+	"github.com/quire-mq/quire/internal/xslices"
 )
 
 // A rule is a call, a token that is just enough for it, and some that fall just short.
@@ -49,9 +52,10 @@ func (f *fixture) rules() []rule {
 	)
 	var builder record.Builder
 	builder.Add(record.Record{Value: []byte("lamp")})
-	batch, hash := builder.Build(false), authtoken.HashOf(authtoken.New())
+	batch, hash := builder.Build(record.Uncompressed), authtoken.HashOf(authtoken.New())
 	var grant int64
 	var ticket *brokerapi.Ticket
+	transactor := &brokerapi.Transactor{ID: "copier"}
 
 	return []rule{
 		{method: "authenticate", enough: producer}, // Its call depends on the secret.
@@ -63,6 +67,8 @@ func (f *fixture) rules() []rule {
 			return errorOf(b.AlterTopic(ctx, &brokerapi.AlterTopicRequest{Topic: "news", Settings: &brokerapi.TopicSettings{RetentionMs: -1}}))
 		}, manager, notManagers, 0},
 		{"resizeTopic", func(b api) error { return errorOf(b.ResizeTopic(ctx, "news", 0, 2)) }, manager, notManagers, 0},
+		{"truncateTopic", func(b api) error { return errorOf(b.TruncateTopic(ctx, "news", 0, nil)) }, manager, notManagers, 0},
+		{"compactTopic", func(b api) error { return errorOf(b.CompactTopic(ctx, "news", 0, nil)) }, manager, notManagers, brokerapi.ErrorCode_INVALID},
 		{"deleteTopic", func(b api) error { return b.DeleteTopic(ctx, "news", 0) }, manager, notManagers, 0},
 		{"listTopics", func(b api) error { return errorOf(b.ListTopics(ctx)) }, producer, nil, 0},
 		{"describeTopic", func(b api) error { return errorOf(b.DescribeTopic(ctx, "orders")) }, producer, []rights{unrelated}, 0},
@@ -96,6 +102,15 @@ func (f *fixture) rules() []rule {
 		{"commit", func(b api) error {
 			return partError(b.Commit(ctx, "team", []*brokerapi.Commit{{TopicID: f.orders.ID, Grant: grant, Offset: 2}}))
 		}, member, notMembers, 0},
+		{"initTransactor", func(b api) error {
+			given, err := b.InitTransactor(ctx, &brokerapi.InitTransactorRequest{ID: "copier", Nonce: 1})
+			transactor = cmp.Or(given, transactor)
+			return err
+		}, rights{Produce: on("copier")}, append(notProducers, producer), 0},
+		{"endTransaction", func(b api) error {
+			cursors := []*brokerapi.GroupCommits{{Group: "team", Commits: []*brokerapi.Commit{{TopicID: f.orders.ID, Grant: grant, Offset: 2}}}}
+			return errorOf(b.EndTransaction(ctx, &brokerapi.EndTransactionRequest{Transactor: transactor, Commit: true, Cursors: cursors}))
+		}, rights{Produce: on("copier"), Consume: member.Consume}, []rights{member, {Produce: on(""), Consume: on("team")}}, 0},
 		{"listGroups", func(b api) error { return errorOf(b.ListGroups(ctx)) }, producer, nil, 0},
 		{"describeGroup", func(b api) error { return errorOf(b.DescribeGroup(ctx, "team", false)) }, rights{Consume: on("team")}, notConsumers, 0},
 		{"leaveGroup", func(b api) error { return b.LeaveGroup(ctx, "team", "ada", 1) }, member, notMembers, 0},
@@ -128,6 +143,16 @@ func (f *fixture) rules() []rule {
 		}, queueWorker, notQueueWorkers, 0},
 		{"describeQueue", func(b api) error { return errorOf(b.DescribeQueue(ctx, "jobs", false)) }, queueWorker, notQueueWorkers, 0},
 		{"redriveQueue", func(b api) error { return errorOf(b.RedriveQueue(ctx, "jobs", 0)) }, queueAdmin, notQueueAdmins, 0},
+		{"listJobs", func(b api) error { return errorOf(b.ListJobs(ctx, &brokerapi.ListJobsRequest{Queue: "jobs"})) }, queueWorker, notQueueWorkers, 0},
+		{"queueEnds", func(b api) error { return errorOf(b.QueueEnds(ctx, "jobs", 0)) }, queueAdmin, notQueueAdmins, 0},
+		{"alterQueue", func(b api) error {
+			return errorOf(b.AlterQueue(ctx, "jobs", 0, &brokerapi.QueueSettings{MaxAttempts: 3}))
+		}, queueAdmin, notQueueAdmins, 0},
+		{"pauseQueue", func(b api) error { return b.PauseQueue(ctx, "jobs", 0, true) }, queueAdmin, notQueueAdmins, 0},
+		{"purgeQueue", func(b api) error { return b.PurgeQueue(ctx, "jobs", 0, nil) }, queueAdmin, notQueueAdmins, 0},
+		{"changeJobs", func(b api) error {
+			return b.ChangeJobs(ctx, "jobs", 0, brokerapi.JobAction_DISCARD, []*brokerapi.JobId{{}})
+		}, queueAdmin, notQueueAdmins, brokerapi.ErrorCode_JOB_NOT_FOUND},
 		{"deleteQueue", func(b api) error { return b.DeleteQueue(ctx, "jobs", 0) }, queueAdmin, notQueueAdmins, 0},
 		{"clusterStatus", func(b api) error { return errorOf(b.ClusterStatus(ctx)) }, rights{Consume: on("")}, []rights{unrelated}, 0},
 		{"movePartition", func(b api) error { return b.MovePartition(ctx, "orders", 0, 0, f.other.Addr()) }, operator, notOperators, 0},
@@ -296,6 +321,39 @@ func TestATopicOutsideTheTokenCannotBeReachedSideways(t *testing.T) {
 	if strings.Contains(said.String(), "payroll") {
 		t.Errorf("the other topic's name is in:\n%s", &said)
 	}
+}
+
+func TestAPageIsFilledWithWhatTheTokenMaySee(t *testing.T) {
+	f := start(t)
+	for name := range strings.FieldsSeq("a b b.1 b.2 c c.1 c.2 d d.1 e.1 f") {
+		f.Propose(&metaapi.Command{CreateGroup: &metaapi.CreateGroup{Name: name}})
+	}
+	secret := f.createToken(rights{Produce: on("a"), Consume: on("e*", "b.1", "d"), Admin: on("b.*")}).secret
+	b := brokerapi.NewPagedClient(f.thriftClient(f.other, secret).Client_())
+	for page, want := range map[brokerapi.ListPage]string{
+		{}:                               "b.1 b.2 d e.1",
+		{Limit: 1}:                       "b.1",
+		{StartAfter: "b.1", Limit: 2}:    "b.2 d",
+		{StartAfter: "b.2", Limit: 1}:    "d",
+		{StartAfter: "cc", Limit: 3}:     "d e.1",
+		{StartAfter: "e.1", Limit: 1}:    "",
+		{Prefix: "b"}:                    "b.1 b.2",
+		{Prefix: "b", StartAfter: "b.1"}: "b.2",
+		{Prefix: "c"}:                    "",
+		{Prefix: "d", Limit: 1}:          "d",
+	} {
+		groups := testkit.Must(b.ListGroups(t.Context(), &page))(t)
+		if got := strings.Join(xslices.Map(groups, (*brokerapi.GroupSummary).GetName), " "); got != want {
+			t.Errorf("%+v: got %q, want %q", page, got, want)
+		}
+	}
+	f.wantCode(errorOf(b.ListTopics(t.Context(), &brokerapi.ListPage{Limit: -1})), brokerapi.ErrorCode_INVALID)
+}
+
+func TestEveryPartOfABackupTakesTheRight(t *testing.T) {
+	f := start(t)
+	b := brokerapi.NewPagedClient(f.thriftClient(f.owner, f.createToken(rights{Consume: on("")}).secret).Client_())
+	f.wantCode(errorOf(b.Backup(t.Context(), true, 1)), brokerapi.ErrorCode_FORBIDDEN)
 }
 
 func TestADeletionThatWasForbiddenIsNotAppliedLater(t *testing.T) {

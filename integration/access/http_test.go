@@ -44,6 +44,7 @@ var (
 		"GET /api/queues":         {path: "/api/queues", shows: "shop.orders", allowed: readers, filtered: true},
 		"GET /api/queues/{queue}": {path: "/api/queues/shop.orders", shows: "127.0.0.1", allowed: readers},
 
+		"GET /api/queues/{queue}/jobs":                            {path: "/api/queues/shop.orders/jobs", shows: "rows", allowed: readers},
 		"GET /api/topics/{topic}/partitions/{partition}":          {path: "/api/topics/shop.orders/partitions/0", shows: "127.0.0.1", allowed: topicViewers},
 		"GET /api/topics/{topic}/partitions/{partition}/messages": {path: "/api/topics/shop.orders/partitions/0/messages", shows: "the contents", allowed: readers},
 	}

@@ -46,8 +46,14 @@ type fixture struct {
 
 func start(t *testing.T) *fixture {
 	t.Helper()
+	return startWith(t, testcluster.Config{Bookies: 1})
+}
+
+func startWith(t *testing.T, cfg testcluster.Config) *fixture {
+	t.Helper()
 	t.Parallel()
-	c := testcluster.Start(t, testcluster.Config{Secure: true, Bookies: 1, Brokers: 2})
+	cfg.Secure, cfg.Brokers = true, 2
+	c := testcluster.Start(t, cfg)
 	f := &fixture{Cluster: c, t: t}
 	f.admin = f.as(c.Secrets.Token)
 	f.orders = testkit.Must(f.admin.CreateTopic(t.Context(), "orders", client.TopicSettings{Replicas: 1}))(t)

@@ -1,14 +1,20 @@
 package access_test
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/internal/authtoken"
+	"github.com/quire-mq/quire/internal/disk/disktest"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/testcluster"
 	"github.com/quire-mq/quire/internal/testcluster/secrets"
 	"github.com/quire-mq/quire/internal/testkit"
 	"github.com/quire-mq/quire/internal/trust"
@@ -16,9 +22,9 @@ import (
 
 const unauthenticated = brokerapi.ErrorCode_UNAUTHENTICATED
 
-// The broker is cut off from the bookies too, so that only the owner can refuse the token.
+// The bookie cannot record the revocation either, so that only the owner can refuse the token.
 func TestTheOwnerRefusesARevokedTokenThatACutOffBrokerForwards(t *testing.T) {
-	f := start(t)
+	f := startWith(t, testcluster.Config{Bookies: 1, ShortTimeouts: true})
 	ctx := t.Context()
 	app, kept := f.createToken(rights{Admin: on("")}), f.createToken(rights{Admin: on("")})
 	testkit.Must(f.admin.CreateQueue(ctx, "jobs", client.QueueSettings{Topic: "orders"}))(t)
@@ -35,8 +41,17 @@ func TestTheOwnerRefusesARevokedTokenThatACutOffBrokerForwards(t *testing.T) {
 	})
 	producer := f.producer(behindOnePort)
 
-	f.Cut(f.other, f.Metastores[0], f.Bookies[0])
-	f.check(f.Client(f.owner).RevokeToken(ctx, app.name))
+	f.Cut(f.other, f.Metastores[0])
+	f.Bookies[0].Disk.Inject(func(op disktest.Op) error {
+		if op.Kind == disktest.Create && strings.Contains(op.Path, "revoked") {
+			return syscall.EIO
+		}
+		return nil
+	})
+	err := f.thriftClient(f.owner, kept.secret).RevokeToken(ctx, app.name, 0)
+	if !strings.Contains(fmt.Sprint(err), "1 of 1 bookies have not recorded it") {
+		t.Errorf("the revocation gave %v", err)
+	}
 	f.Net.Cut(f.Clients, f.owner.Host)
 	defer f.Net.Heal()
 
@@ -69,7 +84,7 @@ func TestTheOwnerRefusesARevokedTokenThatACutOffBrokerForwards(t *testing.T) {
 }
 
 func TestACutOffBrokerLearnsOfARevocationFromTheBookies(t *testing.T) {
-	f := start(t)
+	f := startWith(t, testcluster.Config{Bookies: 1, ShortTimeouts: true})
 	ctx := t.Context()
 	app, kept := f.createToken(rights{Admin: on("")}), f.createToken(rights{Admin: on("")})
 	testkit.Must(f.thriftClient(f.owner, kept.secret).ListTokens(ctx))(t)
@@ -79,6 +94,95 @@ func TestACutOffBrokerLearnsOfARevocationFromTheBookies(t *testing.T) {
 	b := f.thriftClient(f.owner, app.secret)
 	f.Until("the broker refuses the token", func() bool { return codeOf(errorOf(b.Backup(ctx))) == unauthenticated })
 	testkit.Must(f.thriftClient(f.owner, kept.secret).Backup(ctx))(t)
+}
+
+func TestABrokerThatIsCutOffWithFewBookiesStopsServingARevokedToken(t *testing.T) {
+	f := startWith(t, testcluster.Config{Bookies: 3, ShortTimeouts: true})
+	ctx := t.Context()
+	app, kept := f.createToken(rights{Consume: on("")}), f.createToken(rights{Admin: on("")})
+	f.check(f.send(f.producer(f.admin), 1))
+	f.owner = f.Owner(f.orders, 0)
+	f.other = f.Brokers[1-slices.Index(f.Brokers, f.owner)]
+	read := func(reader token) error {
+		return partError(f.thriftClient(f.owner, reader.secret).Receive(ctx, fromStart(0, "orders")))
+	}
+	f.Await("the token reads", func() error { return read(app) })
+	f.Await("the owner knows the other token", func() error { return read(kept) })
+
+	for _, isolated := range []*node{f.owner, f.Bookies[0]} {
+		f.Cut(isolated, f.Metastores[0], f.other, f.Bookies[1], f.Bookies[2])
+	}
+	defer f.Net.Heal()
+	f.check(f.Client(f.other).RevokeToken(ctx, app.name))
+	f.Until("the broker refuses the token", func() bool {
+		return strings.Contains(fmt.Sprint(read(app)), "neither the metastore nor two bookies")
+	})
+	if f.owner.Ready() == nil {
+		t.Error("a broker that refuses every token says that it is ready")
+	}
+
+	f.Net.Heal()
+	f.Cut(f.owner, f.Metastores[0], f.Bookies[2])
+	f.Await("two bookies are enough to serve", func() error { return f.thriftClient(f.owner, "").Authenticate(ctx, kept.secret) })
+	f.wantCode(read(app), unauthenticated)
+}
+
+func TestACutOffBrokerCountsTheBookiesThatItLastKnewAsDown(t *testing.T) {
+	f := startWith(t, testcluster.Config{Bookies: 3, ShortTimeouts: true})
+	ctx := t.Context()
+	app, kept := f.createToken(rights{Consume: on("")}), f.createToken(rights{Admin: on("")})
+	show := func(shown token) error { return f.thriftClient(f.owner, "").Authenticate(ctx, shown.secret) }
+	returning := f.Bookies[1:]
+	f.Kill(returning...)
+	f.Until("two bookies are down", func() bool {
+		live := func(n *metaapi.Node) bool { return n.Live }
+		return len(slices.DeleteFunc(f.State().Nodes(metaapi.Role_BOOKIE), live)) == 2
+	})
+	testkit.Must(f.thriftClient(f.owner, kept.secret).ListTokens(ctx))(t)
+
+	for _, isolated := range []*node{f.owner, f.Bookies[0]} {
+		f.Cut(isolated, f.Metastores[0], f.other, returning[0], returning[1])
+	}
+	defer f.Net.Heal()
+	for _, n := range returning {
+		n.Start().AwaitReady()
+	}
+	f.check(f.Client(f.other).RevokeToken(ctx, app.name))
+	f.Until("the broker refuses the token", func() bool { return codeOf(show(app)) == brokerapi.ErrorCode_UNAVAILABLE })
+
+	f.Kill(f.Metastores[0], f.Bookies[0])
+	f.Net.Heal()
+	f.Await("the bookies that have returned are enough to serve", func() error { return show(kept) })
+	f.wantCode(show(app), unauthenticated)
+}
+
+func TestARevocationIsNotConfirmedUntilMostBookiesHaveIt(t *testing.T) {
+	f := startWith(t, testcluster.Config{Bookies: 3})
+	app := f.createToken(rights{Consume: on("")})
+	revoke := func() error { return f.thriftClient(f.owner, f.Secrets.Token).RevokeToken(t.Context(), app.name, 0) }
+	f.Kill(f.Bookies[:2]...)
+	if err := revoke(); !strings.Contains(fmt.Sprint(err), "2 of 3 bookies have not recorded it") {
+		t.Errorf("got %v", err)
+	}
+	f.Bookies[0].Start().AwaitReady()
+	f.check(revoke())
+}
+
+// A majority of the five would not include either bookie that the broker, which knows of three, takes its news from.
+func TestBookiesThatAreAddedDoNotOutvoteThoseThatACutOffBrokerHears(t *testing.T) {
+	f := startWith(t, testcluster.Config{Bookies: 3, ShortTimeouts: true})
+	app := f.createToken(rights{Consume: on("")})
+	for _, isolated := range []*node{f.owner, f.Bookies[0], f.Bookies[1]} {
+		f.Cut(isolated, f.Metastores[0], f.other)
+	}
+	defer f.Net.Heal()
+	for range 2 {
+		f.Cut(f.owner, f.AddBookie())
+	}
+	err := f.thriftClient(f.other, f.Secrets.Token).RevokeToken(t.Context(), app.name, 0)
+	if !strings.Contains(fmt.Sprint(err), "2 of 5 bookies have not recorded it") {
+		t.Errorf("got %v", err)
+	}
 }
 
 func TestAnAdminCanRevokeItsOwnToken(t *testing.T) {

@@ -13,6 +13,7 @@ import (
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/internal/authtoken"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/rpc"
 	"github.com/quire-mq/quire/internal/testcluster"
 	"github.com/quire-mq/quire/internal/testcluster/secrets"
 	"github.com/quire-mq/quire/internal/testkit"
@@ -73,6 +74,33 @@ func TestAWaitingReadDeliversNothingOnceRevoked(t *testing.T) {
 	}
 }
 
+func TestARevocationEndsAPollThatIsHeld(t *testing.T) {
+	f := start(t)
+	app := f.createToken(rights{Consume: on("orders")})
+	pool := rpc.NewPool(f.dialer(f.clientTLS(f.Secrets.Dir)), time.Minute).OfClient(1, false)
+	defer pool.Close()
+	pool.OnConnect("authenticate", &brokerapi.BrokerAuthenticateArgs{Token: app.secret})
+	var result brokerapi.BrokerFetchResult
+	var keepalives atomic.Int64
+	var answered atomic.Bool
+	answered.Store(true)
+	// A poll is answered, and not held, if its wait ends before its partition has been taken over.
+	f.Until("a poll is held", func() bool {
+		if answered.Swap(false) {
+			keepalives.Store(0)
+			pool.Conn(f.owner.Addr()).GoPoll("fetch", &brokerapi.BrokerFetchArgs{Request: fromStart(100, "orders")}, &result,
+				func() { keepalives.Add(1) }, func(error) { answered.Store(true) })
+		}
+		return keepalives.Load() > 0
+	})
+	f.revoke(app)
+	limit := keepalives.Load() + 2
+	f.Until("the poll is answered, or held further", func() bool { return answered.Load() || keepalives.Load() >= limit })
+	if !answered.Load() || result.Error == nil || result.Error.Code != brokerapi.ErrorCode_UNAUTHENTICATED {
+		t.Error("the poll has not been refused")
+	}
+}
+
 func TestABrokerThatLagsIsWaitedFor(t *testing.T) {
 	const lag = 200 * time.Millisecond
 	f := start(t)
@@ -100,6 +128,8 @@ func TestKnownTokensWorkWithoutTheMetastore(t *testing.T) {
 		f.check(partError(b.Receive(ctx, fromStart(0, "orders"))))
 	}
 	testkit.Must(member.Heartbeat(ctx, &brokerapi.Heartbeat{Group: "team", Member: "ada", Token: 1, Version: 1}))(t)
+	// A broker that is closing would wait for the metastore.
+	f.Metastores[0].Start().AwaitReady()
 }
 
 // A watchedConn shows what is written to it before it sends that.

@@ -20,12 +20,17 @@ var clientDependencies = []string{
 	module + "internal/rpc/wire",
 	module + "internal/tlsconn",
 	module + "internal/wake",
+	module + "internal/xslices",
 }
+
+// codecModules each have many packages, which the client needs to read what Kafka clients have written.
+var codecModules = []string{"github.com/klauspost/compress", "github.com/pierrec/lz4/v4"}
 
 func TestTheClientLinksNoServerCode(t *testing.T) {
 	for _, path := range goList(t, "-deps", "-f", "{{if not .Standard}}{{.ImportPath}}{{end}}", "./client") {
 		own := path == module+"client" || strings.HasPrefix(path, module+"client/internal/")
-		if !own && !slices.Contains(clientDependencies, path) {
+		isCodec := slices.ContainsFunc(codecModules, func(codec string) bool { return strings.HasPrefix(path, codec) })
+		if !own && !isCodec && !slices.Contains(clientDependencies, path) {
 			t.Errorf("client depends on %s", path)
 		}
 	}

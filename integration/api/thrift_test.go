@@ -11,7 +11,7 @@ var (
 	opening = regexp.MustCompile(`^(enum|struct|exception|service) (\w+) \{$`)
 	value   = regexp.MustCompile(`^(\w+) = (\d+),?$`)
 	// A required field does not match, since adding one would break every older peer.
-	field = regexp.MustCompile(`^(\d+): ((?:optional )?[\w<>]+) (\w+)$`)
+	field = regexp.MustCompile(`^(\d+): ((?:optional )?[\w<>]+) (\w+)(?: = \S+)?$`)
 	call  = regexp.MustCompile(`^([\w<>]+) (\w+)\((.*?)\)( throws \(.*\))?$`)
 )
 

@@ -117,14 +117,14 @@ func (s schedule) late(serial int64) time.Duration {
 	return time.Since(s.began) - time.Duration(serial)*time.Second/steadyRate
 }
 
-// run sends the load, and returns how late each acknowledgement was.
-func (s schedule) run(t topic, p payloads) []time.Duration {
+// run sends the load in messages of 1 KiB, and returns how late each acknowledgement was.
+func (s schedule) run(t topic) []time.Duration {
 	acks := make([]time.Duration, s.count)
 	var pending sync.WaitGroup
 	for serial := range s.count {
 		time.Sleep(-s.late(serial))
 		pending.Add(1)
-		t.send(p.append(nil, serial), func() {
+		t.send(kibibyte.append(nil, serial), func() {
 			acks[serial] = s.late(serial)
 			pending.Done()
 		})

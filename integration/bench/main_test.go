@@ -1,10 +1,14 @@
 // Package bench holds every benchmark of a whole cluster, each on real processes. "make bench BENCH=..." selects them.
 //
 // Throughput, Queue, OneInFlight and EndToEnd compare Quire with NATS JetStream, and with the least that a replicated
-// log can do. Those systems take turns within each round, so that they meet the same noise. The other benchmarks
-// measure Quire alone. A missed target is reported and is no failure; a lost, repeated or altered message is.
+// log can do. Those systems take turns within each round, so that they meet the same noise. Throughput also compares
+// Quire's own client with franz-go, a Kafka client. The other benchmarks measure Quire alone. A missed target is
+// reported and is no failure; a lost, repeated or altered message is.
 //
-// It is a module of its own so that users of Quire's client do not depend on NATS.
+// The benchmarks whose names begin with Scale measure large clusters, at the fraction of their full sizes that -scale
+// gives. A figure of ∞ means that a wait was given up, and the benchmark's log says why.
+//
+// It is a module of its own so that users of Quire's client do not depend on NATS or franz-go.
 package bench
 
 import (
@@ -80,6 +84,7 @@ const (
 	quire        = "Quire"
 	baseline     = "Quire baseline"
 	quireTLS     = "Quire with TLS"
+	franz        = "Quire with franz-go"
 	ceiling      = "ceiling"
 	natsSynced   = "NATS synced"
 	natsUnsynced = "NATS unsynced"
@@ -101,6 +106,8 @@ func start(b *testing.B, names ...string) (competitors []competitor) {
 			c := newQuire(b, *quireFlag)
 			c.Secure()
 			competitors = append(competitors, competitor{c.start(), name})
+		case name == franz:
+			competitors = append(competitors, competitor{franzCluster{startQuire(b)}, name})
 		case name == ceiling:
 			competitors = append(competitors, competitor{startCeiling(b), name})
 		default:

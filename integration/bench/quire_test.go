@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"path/filepath"
+	"strconv"
 	"testing"
 
 	"github.com/quire-mq/quire/client"
@@ -53,6 +54,8 @@ type quireTopic struct {
 	producer *client.Producer
 	// scattered has a flood give each message to the next partition, as keys would.
 	scattered bool
+	// keys, unless it is 0, has a flood give its messages so many keys in turn, and makes a queue ordered.
+	keys int64
 }
 
 func (c *quireCluster) create(partitions int) topic { return c.createTopic(partitions) }
@@ -70,6 +73,9 @@ func (t *quireTopic) flood(p payloads, more func(int64) bool) (serial int64) {
 	var err error
 	for m := (client.Message{}); err == nil && more(serial); serial++ {
 		m.Value = p.append(m.Value[:0], serial)
+		if t.keys > 0 {
+			m.Key = strconv.AppendInt(m.Key[:0], serial%t.keys, 10)
+		}
 		if t.scattered {
 			err = t.producer.SendToAsync(ctx, int(serial)%t.Partitions, m, nil)
 		} else {
@@ -109,7 +115,7 @@ func (t *quireTopic) consume(ctx context.Context, handle func([]byte)) {
 
 // work counts a message only once its ack is confirmed.
 func (t *quireTopic) work(ctx context.Context, handle func([]byte)) {
-	queue, err := t.client.CreateQueue(ctx, t.newName(), client.QueueSettings{Topic: t.Name})
+	queue, err := t.client.CreateQueue(ctx, t.newName(), client.QueueSettings{Topic: t.Name, Ordered: t.keys > 0})
 	reportError(t.b, err)
 	if err != nil {
 		return

@@ -42,7 +42,7 @@ func BenchmarkColdBacklog(b *testing.B) {
 				reading.Go(func() { old.consume(ctx, func([]byte) { read.Add(1) }) })
 			}
 			load := newSchedule(0, *turnFlag)
-			results.record(coldP99, name, quantile(load.run(t, kibibyte), 0.99))
+			results.record(coldP99, name, quantile(load.run(t), 0.99))
 			stop()
 			reading.Wait()
 			if read.Load() == stored {
@@ -76,11 +76,7 @@ func BenchmarkMemory(b *testing.B) {
 				reading.Wait()
 				c.Bookies[0].Signal(syscall.SIGCONT)
 				readBack(b, t, kibibyte, count, nil)
-				var most float64
-				for _, n := range c.Nodes() {
-					most = max(most, resident(b, n, "VmHWM"))
-				}
-				results.record(memory, name, most)
+				results.record(memory, name, c.peakMemory())
 			})
 		}
 	}

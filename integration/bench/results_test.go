@@ -54,6 +54,9 @@ func (rs resultSet) best(m measure, subject string) (best float64, ok bool) {
 
 // figure rounds to three significant digits.
 func figure(value float64) string {
+	if value == never {
+		return "∞"
+	}
 	var rounded float64
 	_, _ = fmt.Sscan(fmt.Sprintf("%.3g", value), &rounded)
 	return humanize.Commaf(rounded)
@@ -135,20 +138,50 @@ func backlog(p payloads) measure {
 }
 
 var (
-	worked       = measure{"A queue with an ack for each, 1 KiB", "/s", false}
-	oneInFlight  = measure{"One in flight, p50", "ms", true}
-	endToEndP50  = measure{"End to end at 5,000/s, p50", "ms", true}
-	endToEndP99  = measure{"End to end at 5,000/s, p99", "ms", true}
-	scattered    = measure{"Acknowledged, each to the next partition", "/s", false}
-	creation     = measure{"Creating 10,000 partitions, or 1,000 streams", "s", true}
-	idleCores    = measure{"Idle with 10,000 partitions", "cores", true}
-	takeover     = measure{"10,000 partitions written to after their broker's death", "s", true}
-	coldP99      = measure{"Ack at 5,000/s, p99", "ms", true}
-	coldRead     = measure{"A group reading a cold backlog meanwhile", "/s", false}
-	memory       = measure{"Most memory of any server", "MiB", true}
-	bookieMemory = measure{"A bookie's memory after a restart", "MiB", true}
-	restart      = measure{"A killed bookie's restart", "ms", true}
-	seek         = measure{"A cold seek", "ms", true}
+	worked        = measure{"A queue with an ack for each, 1 KiB", "/s", false}
+	workedInOrder = measure{"An ordered queue, 1 KiB", "/s", false}
+	oneInFlight   = measure{"One in flight, p50", "ms", true}
+	endToEndP50   = measure{"End to end at 5,000/s, p50", "ms", true}
+	endToEndP99   = measure{"End to end at 5,000/s, p99", "ms", true}
+	scattered     = measure{"Acknowledged, each to the next partition", "/s", false}
+	creation      = measure{"Creating 10,000 partitions, or 1,000 streams", "s", true}
+	idleCores     = measure{"Idle with 10,000 partitions", "cores", true}
+	takeover      = measure{"10,000 partitions written to after their broker's death", "s", true}
+	coldP99       = measure{"Ack at 5,000/s, p99", "ms", true}
+	coldRead      = measure{"A group reading a cold backlog meanwhile", "/s", false}
+	memory        = measure{"Most memory of any server", "MiB", true}
+	bookieMemory  = measure{"A bookie's memory after a restart", "MiB", true}
+	restart       = measure{"A killed bookie's restart", "ms", true}
+	seek          = measure{"A cold seek", "ms", true}
+)
+
+// The measures of the Scale benchmarks. Their subjects give the sizes.
+var (
+	failedSends      = measure{"Failed sends", "", true}
+	notReadBack      = measure{"Acknowledged messages that were not read back in time", "", true}
+	falseDeaths      = measure{"Running nodes taken for dead", "", true}
+	elections        = measure{"Elections", "", true}
+	idleCluster      = measure{"Processor use of the idle cluster", "cores", true}
+	busyPause        = measure{"A busy partition's longest pause", "ms", true}
+	idleAnswerP50    = measure{"A write to an idle partition of that broker, p50", "ms", true}
+	idleAnswerMost   = measure{"A write to an idle partition of that broker, longest", "ms", true}
+	allSettled       = measure{"Until every partition is settled", "s", true}
+	brokerRestart    = measure{"Until a restarted broker is ready", "s", true}
+	metastoreRestart = measure{"Until a restarted metastore node is ready", "s", true}
+	brokerScrape     = measure{"The slowest scrape of a broker", "ms", true}
+	metastoreScrape  = measure{"The slowest scrape of a metastore node", "ms", true}
+	clusterStatus    = measure{"quire cluster status", "ms", true}
+	backupTime       = measure{"A backup", "s", true}
+	backupPause      = measure{"The longest pause of a write during a backup", "ms", true}
+	groupInBroker    = measure{"Memory for each group, in a broker", "B", true}
+	groupInMetastore = measure{"Memory for each group, in a metastore node", "B", true}
+	waitersServed    = measure{"Served by one broker", "", false}
+	waitingCores     = measure{"Processor use of their broker", "cores", true}
+	waitingMemory    = measure{"Peak memory of their broker", "MiB", true}
+	allServed        = measure{"Until all are served, rounded up", "s", true}
+	joinWrites       = measure{"The metastore's writes to files and sockets while they join", "MiB", true}
+	joinPlans        = measure{"Plans that take effect while they join", "", true}
+	allJoined        = measure{"Until each has its partitions", "s", true}
 )
 
 // The subjects that are conditions, not systems.
@@ -168,7 +201,9 @@ type target struct {
 }
 
 func targets() []target {
-	return []target{
+	partitions, ledgers, groups := counted(fullPartitions, "partitions"), counted(fullLedgers, "ledgers"), counted(fullGroups, "idle groups")
+	killed, restarted := partitions+", broker killed", partitions+", broker restarted"
+	return append([]target{
 		{acknowledged(kibibyte), quire, ceiling, 0.8},
 		{acknowledged(kibibyte), quire, natsSynced, 4},
 		{acknowledged(kibibyte), quire, natsUnsynced, 1.5},
@@ -179,6 +214,10 @@ func targets() []target {
 		{endToEndP99, quire, natsSynced, 0.25},
 		{backlog(kibibyte), quire, natsSynced, 3},
 		{backlog(100), quire, natsSynced, 8},
+		{acknowledged(kibibyte), franz, quire, 0.85},
+		{acknowledged(100), franz, quire, 0.85},
+		{backlog(kibibyte), franz, quire, 0.85},
+		{backlog(100), franz, quire, 0.85},
 		{worked, quire, natsSynced, 2},
 		{scattered, "1000 partitions", "4 partitions", 0.7},
 		{creation, quire, natsUnsynced, 1},
@@ -191,7 +230,30 @@ func targets() []target {
 		{bookieMemory, "10 GB", "1 GB", 1.5},
 		{restart, "10 GB", "1 GB", 1.5},
 		{seek, "10 GB", "1 GB", 1.5},
-	}
+		{failedSends, partitions, "", 0},
+		{falseDeaths, partitions, "", 0},
+		{elections, partitions, "", 0},
+		{idleCluster, partitions, "", 0.05},
+		{memory, partitions, "", 512},
+		{busyPause, killed, "", 2000},
+		{idleAnswerMost, killed, "", 2000},
+		{allSettled, killed, "", 60},
+		{busyPause, restarted, "", 2000},
+		{idleAnswerMost, restarted, "", 2000},
+		{allSettled, restarted, "", 60},
+		{brokerRestart, ledgers, "", 5},
+		{metastoreRestart, ledgers, "", 15},
+		{brokerScrape, ledgers, "", 200},
+		{metastoreScrape, ledgers, "", 200},
+		{clusterStatus, ledgers, "", 200},
+		{backupPause, ledgers, "", 100},
+		{groupInBroker, groups, "", 1000},
+		{groupInMetastore, groups, "", 1000},
+		{waitersServed, counted(fullWaiters/2, "waiting readers"), "", fullWaiters / 2},
+		{waitersServed, counted(fullWaiters/2, "waiting workers"), "", fullWaiters / 2},
+		{waitingCores, counted(fullWaiters, "waiting readers and workers"), "", 0.1},
+		{memory, counted(fullLargeClients, "clients of 8 MiB messages, then reading"), "", 256},
+	}, slices.Concat(queueTargets(), compactionTargets(), transactionTargets())...)
 }
 
 func median(values []float64) float64 { return slices.Sorted(slices.Values(values))[len(values)/2] }

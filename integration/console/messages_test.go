@@ -135,7 +135,7 @@ func TestGapsAreShownAndOffsetsKeepEveryDigit(t *testing.T) {
 	state, err := meta.DecodeBackup(data)
 	testkit.Check(t, err)
 	state.Cluster().Sequence += 100 << meta.EraShift
-	data, err = meta.EncodeBackup(state.Export())
+	data, err = meta.EncodeBackup(state.Snapshot())
 	testkit.Check(t, err)
 	backup := filepath.Join(t.TempDir(), "backup")
 	testkit.Check(t, os.WriteFile(backup, data, 0o600))

@@ -10,6 +10,8 @@ import (
 	"github.com/chromedp/chromedp/kb"
 
 	"github.com/quire-mq/quire/client"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/rpc"
 	"github.com/quire-mq/quire/internal/testkit"
 )
 
@@ -157,7 +159,7 @@ func TestTenThousandPartitionsArePagedAndFiltered(t *testing.T) {
 	}
 
 	tab := openTab(t, c.console())
-	tab.click("All 21 topics")
+	tab.click("All topics")
 	tab.click("Next")
 	tab.seeRow("wide", "Healthy", "10,000", "7")
 	tab.click("wide")
@@ -187,5 +189,36 @@ func TestTenThousandPartitionsArePagedAndFiltered(t *testing.T) {
 	tab.seeRow("wide / 0")
 	tab.click("Most lag first")
 	tab.seeRow("wide / 9876", "the group has no members")
+	tab.wantRepliesUnder(32 << 10)
+}
+
+func TestAnyOfManyGroupsCanBeReached(t *testing.T) {
+	c := start(t, quire.NewCluster(t, 1, 1, 1))
+	pool := rpc.NewPool(nil, testkit.Timeout)
+	defer pool.Close()
+	var commands []*metaapi.Command
+	for i := range 12_000 {
+		commands = append(commands, &metaapi.Command{CreateGroup: &metaapi.CreateGroup{Name: fmt.Sprintf("g-%05d", i)}})
+	}
+	testkit.Must(metaapi.NewMetastoreClient(pool.Conn(c.Metastore[0].Addr)).Propose(t.Context(), "", commands))(t)
+
+	tab := openTab(t, c.console())
+	tab.click("All groups")
+	tab.seeRow("g-00019")
+	tab.click("Next")
+	tab.seeRow("g-00020")
+	tab.screenshot("many-groups")
+	tab.submit("[name=filter]", "11999")
+	tab.seeRow("g-11999")
+	tab.until(`location.hash.includes('after=g-09999')`)
+	tab.submit("[name=filter]", "00007")
+	tab.seeRow("g-00007")
+	tab.see("Searched up to g-04999")
+	tab.click("Next")
+	tab.see("No more groups match")
+	tab.visit("#/groups", "g-00000")
+	tab.submit("[name=prefix]", "g-0777")
+	tab.seeRow("g-07779")
+	tab.until(`document.querySelectorAll('tbody tr').length === 10`)
 	tab.wantRepliesUnder(32 << 10)
 }

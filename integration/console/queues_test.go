@@ -57,14 +57,24 @@ func TestAQueueShowsWhatBlocksItsKeysAsText(t *testing.T) {
 	tab.seeNo("idle")
 	tab.click("emails")
 	tab.see("Ready\n0", "Leased\n1", "Waiting\n4", "Dead\n1", "Skipped offsets\n0")
-	tab.seeRow(key+`\u202e`, "0 / 1", "Retry in", "1 of 10", reason+`\n`, "2")
-	tab.seeRow(strings.Repeat("€", 40)+"…", "0 / 2", "Leased", "mailer-1", "0 of 10")
+	tab.seeRow(key+`\u202e`, "0:1", "Retry in", "1 of 10", reason+`\n`, "2")
+	tab.seeRow(strings.Repeat("€", 40)+"…", "0:2", "Leased", "mailer-1", "0 of 10")
 	if evaluate[bool](tab, `document.querySelector('main img, main script') !== null || document.title === 'ran'`) {
 		t.Error("a key or a reason was taken for markup")
 	}
 	tab.screenshot("queue")
-	tab.click("0 / 2")
+	tab.click("0:2")
 	tab.see("an order")
+	tab.seeNo("poison")
+
+	tab.visit("#/queues/emails")
+	tab.click("Jobs")
+	tab.seeRow(key+`\u202e`, "0:1", "Retry in", reason+`\n`)
+	tab.seeRow("poison", "0:0", "Dead", "no such customer")
+	tab.screenshot("jobs")
+	tab.submit("[name=key]", "poison")
+	tab.seeNo("Retry in")
+	tab.visit("#/queues/emails/jobs?state=leased", "mailer-1")
 	tab.seeNo("poison")
 
 	tab.visit("#/queues/emails")

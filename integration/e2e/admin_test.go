@@ -19,7 +19,7 @@ func TestTopicsAreCreatedListedAndDeleted(t *testing.T) {
 	wantError(t, c.Command(t, "topic", "create", "t", "--replicas", "1", "--quorum", "2").Run(), 2, "quorum")
 
 	wantText(t, c.Command(t, "topic", "list", "--json").Output(),
-		`[{"name":"orders","partitions":3,"replicas":1,"quorum":1,"max_message_size":8388608,"retention_ms":604800000,"retention_size":null,"durability":"synced","sync_count":null,"sync_size":null,"sync_interval_ms":null}]`+"\n")
+		`[{"name":"orders","partitions":3,"replicas":1,"quorum":1,"max_message_size":8388608,"retention_ms":604800000,"retention_size":null,"durability":"synced","sync_count":null,"sync_size":null,"sync_interval_ms":null,"compact":false,"compact_interval_ms":null,"tombstone_retention_ms":null}]`+"\n")
 	wantParts(t, c.Command(t, "topic", "list").Output(), "orders")
 	wantParts(t, c.Command(t, "__complete", "consume", "or").Output(), "orders\n")
 	p.produce("a\n").Output()
@@ -42,7 +42,7 @@ func TestTopicsAreAltered(t *testing.T) {
 	wantParts(t, p.command("topic alter", "--max-message-size", "4").Output(), "up to 4,", "retention 36h", "size 1GiB")
 	wantParts(t, p.command("topic alter", "--retention", "Forever").Output(), "up to 4,", "retention forever", "size 1GiB")
 	wantText(t, p.command("topic alter", "--retention-size", "unlimited", "--quorum", "majority", "--json").Output(),
-		`{"name":"logs","partitions":1,"replicas":1,"quorum":1,"max_message_size":4,"retention_ms":null,"retention_size":null,"durability":"synced","sync_count":null,"sync_size":null,"sync_interval_ms":null}`+"\n")
+		`{"name":"logs","partitions":1,"replicas":1,"quorum":1,"max_message_size":4,"retention_ms":null,"retention_size":null,"durability":"synced","sync_count":null,"sync_size":null,"sync_interval_ms":null,"compact":false,"compact_interval_ms":null,"tombstone_retention_ms":null}`+"\n")
 	wantParts(t, c.Command(t, "topic", "list").Output(), "forever", "unlimited")
 	wantError(t, p.produce("fives\n").Run(), 1, "line 1")
 
@@ -73,6 +73,31 @@ func TestBufferedTopicsAreSetUpAndOutliveAKill(t *testing.T) {
 	wantText(t, p.contents(), "a\nb\nc\n")
 	wantParts(t, p.command("topic describe", "--json").Output(), `"end":3`, `"gaps":[]`)
 	wantParts(t, p.command("topic alter", "--durability", "synced", "--json").Output(), `"sync_size":null,"sync_interval_ms":null`)
+}
+
+func TestTopicsAreCompactedAndTruncated(t *testing.T) {
+	t.Parallel()
+	c := newServer(t).Start()
+	p := topic{t, c, "prices"}
+	wantError(t, p.command("topic create", "--compact-interval", "1m").Run(), 2, "only a compacted topic")
+	wantError(t, p.command("topic create", "--tombstone-retention", "1m").Run(), 2, "needs --compact")
+	wantParts(t, p.command("topic create", "--compact", "--tombstone-retention", "2h").Output(), "retention forever, compacted every 1h, tombstones kept 2h")
+	p.produce("tea=1\njam=2\ntea=3\nham=4\n", "--key-separator", "=").Output()
+	p.produce(`{"key":"jam","value":null}`+"\n", "--format", "json").Output()
+	wantError(t, p.produce("no key\n").Run(), 1, "line 1", "needs a key")
+	p.command("topic compact").Output()
+	wantParts(t, p.contents("--json"), `"offset":2`, `"value":"3"`, `"offset":4`, `"key":"jam","value":null`)
+	wantText(t, p.contents(), "3\n4\n\n")
+
+	wantError(t, p.command("topic truncate", "--yes").Run(), 2, "--before")
+	wantError(t, p.command("topic truncate", "--before", "3").Run(), 2, "--yes")
+	wantError(t, p.command("topic truncate", "--before", "6", "--yes").Run(), 1, "past the end")
+	wantText(t, p.command("topic truncate", "--before", "3", "--partition", "0", "--yes", "--json").Output(), `[{"partition":0,"start":3,"end":5}]`+"\n")
+	c.Kill()
+	c.Start()
+	wantText(t, p.contents(), "4\n\n")
+	wantParts(t, p.command("topic alter", "--compact=false", "--json").Output(), `"retention_ms":null`, `"compact":false`)
+	wantError(t, p.command("topic compact").Run(), 1, "not compacted")
 }
 
 func TestBench(t *testing.T) {
@@ -156,7 +181,7 @@ func TestBadUsageIsOneLineAndExitsTwo(t *testing.T) {
 	for line, want := range map[string]string{
 		"":                 "give a command",
 		"prodce t --key k": `unknown command "prodce"`,
-		"topic":            "alter, create, delete, describe, list or resize",
+		"topic":            "alter, compact, create, delete, describe, list, resize or truncate",
 		"topic make t":     `unknown command "make"`,
 		"help topic make":  `unknown command "make"`,
 		"completion dos":   "bash",
@@ -197,7 +222,7 @@ func TestBadUsageIsOneLineAndExitsTwo(t *testing.T) {
 		"topic resize t":                                      "--partitions is required",
 		"topic resize t --partitions 0":                       "from 1",
 		"group describe":                                      "GROUP is missing",
-		"group delete a/b":                                    "use only",
+		"group delete ..":                                     "cannot be",
 		"group seek g":                                        "TOPIC is missing",
 		"group seek g t":                                      "--to is required",
 		"group seek g t --to soon":                            "earliest, latest",

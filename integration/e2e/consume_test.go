@@ -122,7 +122,7 @@ func TestConsumeSaysWhyItWaitsAndGoesOnWhenTheOnlyCopyIsBack(t *testing.T) {
 		awaitWarning(consumer, unreadable)
 	}
 	wantParts(t, p.group().Partitions[0].Note, unreadable)
-	wantError(t, p.command("consume", "--timeout", "5s").Run(), 1, "gave up after 5s", unreadable)
+	wantError(t, p.command("consume", "--timeout", "2s").Run(), 1, "gave up after 2s", unreadable)
 
 	holder.Start()
 	for _, consumer := range waiting {
@@ -188,7 +188,7 @@ func TestConsumeSaysThatAFullServerRefusesIt(t *testing.T) {
 
 func TestTimeSpentSuspendedCountsTowardsNoTimeout(t *testing.T) {
 	t.Parallel()
-	const timeout = 4 * time.Second
+	const timeout = 2 * time.Second
 	limit := "--timeout=" + timeout.String()
 	c := newServer(t).Start()
 	p := newQueue(t, c)

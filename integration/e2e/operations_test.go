@@ -167,18 +167,24 @@ func TestMetastoreNodesAreReplaced(t *testing.T) {
 	o.add("metastore", "--id", "m4", "--join", procs.Addrs(o.Metastore))
 	o.drainAndStop(o.Metastore[0])
 
-	o.kill(o.Metastore[1])
-	o.cluster("forget", "m2", "--yes").Output()
+	// The leader sees a follower's connection close, whereas a new leader would have to wait out its silence.
+	lost, kept := 1, 2
+	if leads := o.listed(o.Metastore[lost]).Leader; leads != nil && *leads {
+		lost, kept = kept, lost
+	}
+	names := []string{"m1", "m2", "m3"}
+	o.kill(o.Metastore[lost])
+	o.cluster("forget", names[lost], "--yes").Output()
 	o.add("metastore", "--id", "m5", "--join", procs.Addrs(o.Metastore))
 
 	var ids []string
 	for _, n := range o.status().Metastore {
 		ids = append(ids, n.ID)
 	}
-	wantText(t, strings.Join(slices.Sorted(slices.Values(ids)), " "), "m3 m4 m5")
+	wantText(t, strings.Join(slices.Sorted(slices.Values(ids)), " "), names[kept]+" m4 m5")
 
 	// The two that joined are a majority, which the others have found unaided.
-	o.Metastore[2].Kill()
+	o.Metastore[kept].Kill()
 	o.Command(t, "topic", "create", "later", "--replicas", "1").Output()
 	wantText(t, p.contents(), numbers(0, 100))
 }
@@ -211,19 +217,50 @@ func TestRollingRestartMayChangeAddresses(t *testing.T) {
 	wantText(t, rest, strings.Repeat("restarted\n", 8))
 }
 
+// wantFirst requires a report to begin with a text, and to give a reason.
+func wantFirst(t *testing.T, report, first, reason string) {
+	t.Helper()
+	if !strings.HasPrefix(report, first) {
+		t.Errorf("the report does not begin with %q:\n%s", first, report)
+	}
+	wantParts(t, report, reason)
+}
+
 func TestFullDiskIsFreedByDeletingATopicOrLoweringItsRetention(t *testing.T) {
 	t.Parallel()
-	o := operator{newServer(t, "--max-disk", "16MiB").Start(), t}
-	p := newTopic(t, o.Cluster)
 	flood := strings.Repeat(strings.Repeat("x", 1023)+"\n", 20<<10)
-	for _, remedy := range [][]string{{"topic delete", "--yes"}, {"topic alter", "--retention-size", "1MiB"}} {
-		wantError(t, p.produce(flood, "--compression", "none", "--timeout", "3s").Run(), 1, "out of space")
-		wantParts(t, o.cluster("status").Run().Stdout, "read-only", "cannot take writes")
+	for name, remedy := range map[string][]string{
+		"delete": {"topic delete", "--yes"},
+		"alter":  {"topic alter", "--retention-size", "1MiB"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			// Each has its own server, since a disk that is still being freed does not stay full.
+			o := operator{newServer(t, "--max-disk", "16MiB").Start(), t}
+			p := newTopic(t, o.Cluster)
+			// The broker gives its reason only once the partition has stalled, which a short timeout would race with.
+			filler := p.produce(flood, "--compression", "none").Start()
+			filler.Await("the partition has stalled", func() bool {
+				_, metrics := o.Brokers[0].Get("/metrics")
+				return strings.Contains(metrics, "\nquire_broker_stalled_partitions 1\n")
+			})
+			filler.Kill()
+			// The bookie may find a little more room after a stall, and the next stall then starts its time anew.
+			var refused procs.Result
+			o.Brokers[0].Await("a producer can store nothing", func() bool {
+				refused = p.produce(flood, "--compression", "none", "--timeout", "2s").Run()
+				return strings.Contains(refused.Stderr, "quire: line 1: ")
+			})
+			wantError(t, refused, 1, "out of space")
+			report := o.cluster("status").Run().Stdout
+			wantFirst(t, report, "not healthy\n  topic "+p.name+" cannot take writes: ", "read-only")
+			wantFirst(t, p.command("topic describe").Output(), "no partition can take writes: ", "out of space")
 
-		p.command(remedy[0], remedy[1:]...).Output()
-		o.Brokers[0].Await("the bookie is writable", func() bool { return *o.status().Bookies[0].Writable })
-		p.command("topic create", "--if-not-exists").Output()
-		p.produce("again\n").Output()
+			p.command(remedy[0], remedy[1:]...).Output()
+			o.Brokers[0].Await("the bookie is writable", func() bool { return *o.status().Bookies[0].Writable })
+			p.command("topic create", "--if-not-exists").Output()
+			p.produce("again\n").Output()
+		})
 	}
 }
 
@@ -305,6 +342,8 @@ func TestStaleBackupSparesANewerOne(t *testing.T) {
 	behind, current := o.Brokers[0], o.Brokers[1]
 	path := filepath.Join(t.TempDir(), "quire.backup")
 
+	// A drained broker gets no partitions, so creating a topic does not wait for it.
+	o.cluster("drain", behind.Addr).Output()
 	// A frozen broker may still be sent the first change, but asks for no second.
 	behind.Signal(syscall.SIGSTOP)
 	for _, name := range []string{"a", "b"} {

@@ -31,8 +31,10 @@ const (
 	outageLedgerSize = 32 << 10
 	// The canary's messages take over 24 bytes each, so this many fill a ledger.
 	ledgerMessages = outageLedgerSize / 24
+	// session is the members' timeout. It is half the default, and still above the 3 s after which a node is dead.
+	session = 5 * time.Second
 	// watchAfterOutage is long enough for a new controller to find a node dead, and for a member's session to expire.
-	watchAfterOutage = 11 * time.Second
+	watchAfterOutage = session + time.Second
 )
 
 // The whole metastore is killed under load, and the producers and groups must go on regardless.
@@ -40,7 +42,7 @@ func TestProducersAndGroupsRunThroughAnOutageOfTheMetastore(t *testing.T) {
 	t.Parallel()
 	c := startOutageCluster(t)
 	handled := c.startGroup("library", 2)
-	printer := c.command("consume", busyTopic, "--group", "printer").Start()
+	printer := c.command("consume", busyTopic, "--group", "printer", "--session-timeout", session.String()).Start()
 	printed := func() int64 { return int64(strings.Count(printer.Stdout(), "\n")) }
 	c.awaitSettled("library", 2)
 	c.awaitSettled("printer", 1)
@@ -169,7 +171,8 @@ func (c *outageCluster) startGroup(name string, members int) *atomic.Int64 {
 	var running sync.WaitGroup
 	c.t.Cleanup(running.Wait)
 	for range members {
-		consumer, err := c.client.NewConsumer(c.t.Context(), client.ConsumerConfig{Group: name, Topics: []string{busyTopic}})
+		cfg := client.ConsumerConfig{Group: name, Topics: []string{busyTopic}, SessionTimeout: session}
+		consumer, err := c.client.NewConsumer(c.t.Context(), cfg)
 		c.check(err)
 		running.Go(func() {
 			err := consumer.Run(c.t.Context(), func(context.Context, client.Message) error {
@@ -234,12 +237,8 @@ func (c *outageCluster) state() *meta.State {
 	ctx, cancel := context.WithTimeout(c.t.Context(), testkit.Timeout)
 	defer cancel()
 	metastore := meta.NewClient(pool, strings.Split(procs.Addrs(c.Metastore), ","), "")
-	update, err := meta.Call(ctx, metastore, func(api *metaapi.MetastoreClient, _ string) (*metaapi.Update, error) {
-		return api.Watch(ctx, "", 0, 0)
-	})
+	state, err := metastore.Load(ctx)
 	c.check(err)
-	state := meta.NewState()
-	state.Merge(update)
 	return state
 }
 

@@ -129,9 +129,9 @@ func TestProduce(t *testing.T) {
 
 func TestClientsGiveUpOnAServerThatHasGone(t *testing.T) {
 	t.Parallel()
-	p := newTopic(t, quire.NewAllInOne(t).Start())
-	producer, input := p.stream("--timeout", "3s")
-	consumer := p.command("consume", "--timeout", "3s").Start()
+	p := newTopic(t, newServer(t).Start())
+	producer, input := p.stream("--timeout", "2s")
+	consumer := p.command("consume", "--timeout", "2s").Start()
 	patient := p.command("consume", "--timeout", "0", "--count", "2").Start()
 	for _, c := range []*procs.Process{consumer, patient} {
 		c.Await("it has read", func() bool { return c.Stdout() == "a\n" })
@@ -139,8 +139,8 @@ func TestClientsGiveUpOnAServerThatHasGone(t *testing.T) {
 
 	p.cluster.Kill()
 	_, _ = io.WriteString(input, "b\n")
-	wantError(t, producer.Wait(), 1, "line 2", "gave up after 3s", "1 message acknowledged")
-	wantError(t, consumer.Wait(), 1, "gave up after 3s")
+	wantError(t, producer.Wait(), 1, "line 2", "gave up after 2s", "1 message acknowledged")
+	wantError(t, consumer.Wait(), 1, "gave up after 2s")
 
 	p.cluster.Start()
 	p.produce("c\n").Output()

@@ -89,6 +89,7 @@ func TestQueueCommands(t *testing.T) {
 	}
 	for line, complaint := range map[string]string{
 		"create mail": "--topic", "create mail --topic orders --lease 1ms": "lease", "create mail --topic orders --backoff 0": "more than 0",
+		"create mail --topic orders --from 5": "want earliest, latest, a time", "create mail --topic orders --from 2999-01-01": "future",
 		"describe a/b": "queue name", "work -- cat": "QUEUE", "work mail --": "COMMAND", "work mail cat": "after --",
 		"work mail sh -c cat": "after --", "work mail --bad -- cat": "--bad",
 		"create mail --topic orders --backoff 10s --max-backoff 1s": "over the max backoff", "create mail --topic orders --backoff 31d": "over 30 days",
@@ -106,7 +107,42 @@ func TestQueueCommands(t *testing.T) {
 	wantText(t, run("queue delete mail").Stdout, "deleted queue mail\n")
 	wantError(t, run("queue delete mail"), 1, "does not exist")
 	wantText(t, run("queue list --json").Stdout,
-		`[{"name":"ship","topic":"orders","ordered":true,"lease_ms":90000,"max_attempts":3,"backoff_ms":500,"max_backoff_ms":86400000,"dead_letter":"lost"}]`+"\n")
+		`[{"name":"ship","topic":"orders","ordered":true,"lease_ms":90000,"max_attempts":3,"backoff_ms":500,"max_backoff_ms":86400000,"dead_letter":"lost","job_timeout_ms":0,"paused":false}]`+"\n")
+}
+
+func TestAnOperatorSteersAQueue(t *testing.T) {
+	t.Parallel()
+	c := newServer(t).Start()
+	p := newQueue(t, c, "--ordered", "--backoff", "1h", "--max-attempts", "2")
+	run := func(verb string, args ...string) procs.Result { return p.command("queue "+verb, args...).Run() }
+	wantParts(t, run("create", "--topic", p.name, "--if-not-exists").Stdout, "already exists", "2 attempts")
+	p.produce("a=1\na=2\nb=3\n", "--key-separator", "=").Output()
+	p.worker(`echo "no $(cat)" >&2; exit 1`).Start()
+	p.awaitCounts(0, 0, 3, 0)
+	wantParts(t, run("jobs").Stdout, "0:0", "retrying", "no 1", "0:2", "no 3")
+	wantParts(t, run("jobs", "--limit", "1").Stderr, "more than 1 job")
+
+	wantParts(t, run("retry", "0:2").Stdout, "made 1 job")
+	p.awaitCounts(0, 0, 2, 1)
+	wantText(t, run("jobs", "--state", "dead", "--json").Stdout,
+		`[{"job":"0:2","key":"b","state":"dead","failures":2,"reason":"exit status 1: no 3","worker":"","retry_in_seconds":0}]`+"\n")
+	wantError(t, run("retry", "0:2"), 1, "redrive it instead")
+	wantError(t, run("discard", "0:9"), 1, "does not exist")
+	wantError(t, run("discard", "7"), 2, "PARTITION:OFFSET")
+
+	run("pause")
+	wantParts(t, run("describe", "--json").Stdout, `"paused":true`)
+	wantParts(t, run("redrive", "0:2").Stdout, "returned 1 job")
+	wantParts(t, run("discard", "0:0").Stdout, "discarded 1 job")
+	p.awaitCounts(2, 0, 0, 0)
+	wantError(t, run("purge"), 2, "--yes")
+	run("purge", "--yes")
+	p.awaitCounts(0, 0, 0, 0)
+	wantParts(t, run("resume").Stdout, "resumed")
+
+	wantParts(t, run("alter", "--job-timeout", "1m").Stdout, "2 attempts", "job timeout 1m")
+	wantError(t, run("alter"), 2, "give a setting")
+	wantParts(t, run("alter", "--job-timeout", "off", "--json").Stdout, `"job_timeout_ms":0`)
 }
 
 func TestQueueWork(t *testing.T) {
@@ -129,6 +165,26 @@ func TestQueueWork(t *testing.T) {
 		wantParts(t, p.command("queue redrive").Output(), "returned 1 dead letter to")
 		awaitOutput(p.worker(show).Start(), "bad k 0 0 1\n")
 		p.awaitCounts(0, 0, 0, 0)
+	})
+
+	t.Run("takes its queues in order of priority", func(t *testing.T) {
+		t.Parallel()
+		first := newQueue(t, c)
+		first.produce("old\n").Output()
+		c.Command(t, "queue", "create", "later", "--topic", first.name, "--from", "latest").Output()
+		first.produce("new\n").Output()
+		first.awaitCounts(2, 0, 0, 0)
+		w := first.worker(`echo "$QUIRE_QUEUE $(cat)"`, "later").Start()
+		awaitOutput(w, fmt.Sprintf("%[1]s old\n%[1]s new\nlater new\n", first.name))
+	})
+
+	t.Run("stops a command at the job timeout", func(t *testing.T) {
+		t.Parallel()
+		p := newQueue(t, c, "--job-timeout", "1s", "--max-attempts", "1")
+		p.produce("hangs\n").Output()
+		p.worker("read line < " + namedPipe(t).Name()).Start()
+		p.awaitCounts(0, 0, 0, 1)
+		wantParts(t, p.deadLetters(), "timed out after 1s")
 	})
 
 	t.Run("takes awkward keys and unread input", func(t *testing.T) {

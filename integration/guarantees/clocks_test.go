@@ -89,6 +89,8 @@ func TestClusterTimeGoesOnWithoutTheMetastore(t *testing.T) {
 	f.Metastores[0].Kill()
 	b.SetClockOffset(tenYears)
 	f.storeOnTime(b, "a")
+	// Without a metastore to take leave of, the other nodes would be slow to stop.
+	f.Metastores[0].Start().AwaitReady()
 }
 
 func TestAJumpOfEveryClockDeletesNothingStampsNothingAndIsReported(t *testing.T) {

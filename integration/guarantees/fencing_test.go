@@ -12,6 +12,7 @@ import (
 	"github.com/quire-mq/quire/internal/gen/bookieapi"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/testkit"
 )
 
@@ -225,10 +226,21 @@ func TestTakeoverKeepsTheProducersOfALedgerThatExpiresMeanwhile(t *testing.T) {
 	b := f.Brokers[0]
 	id := f.issueProducer(b)
 	f.store(b, batch(id, 0, "a"))
-	b.Stop()
-	for _, bookie := range f.Bookies {
+	// The chain must end in a closed ledger. Stop would leave it open if the metastore were slow, so a takeover closes
+	// it instead, while too few bookies are up to begin another.
+	b.Kill()
+	down := f.Bookies[0].Record().ID
+	f.Bookies[0].Stop()
+	f.Until("the bookie is known to be down", func() bool { return !f.State().Node(down).Live })
+	f.Propose(&metaapi.Command{AlterTopic: &metaapi.AlterTopic{Topic: f.topic.ID, Quorum: new(int32(3))}})
+	b.Start().AwaitReady()
+	key := meta.PartitionKey{Topic: f.topic.ID}
+	f.Until("every ledger is closed", func() bool { return len(f.State().Unclosed(key)) == 0 })
+	b.Kill()
+	for _, bookie := range f.Bookies[1:] {
 		bookie.Stop()
 	}
+	// This takeover opens the log, and then waits for the bookies to give it the producers.
 	b.Start().AwaitReady()
 	f.awaitStart(0)
 	f.alter(client.TopicSettings{Retention: time.Second})
@@ -251,7 +263,7 @@ func TestRecoveryWaitsForADistantBookieThatItNeeds(t *testing.T) {
 }
 
 func TestPartitionWhoseLedgersKeepFailingRefusesWritesAndSparesItsNeighbours(t *testing.T) {
-	f := startHeavy(t, config{})
+	f := startHeavy(t, config{ShortTimeouts: true})
 	b, strict := f.Brokers[0], f
 	strict.topic = f.CreateTopic("strict", client.TopicSettings{Quorum: 3})
 	strict.store(b, batch(0, 0, "a"))

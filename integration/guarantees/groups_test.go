@@ -43,7 +43,7 @@ func TestCleanJoinsAndLeavesRepeatNothing(t *testing.T) {
 }
 
 func TestGroupOutlivesKilledAndFrozenMembersAndCoordinators(t *testing.T) {
-	f := start(t, config{Metastores: 3, Brokers: 3}, client.TopicSettings{Partitions: 6})
+	f := start(t, config{Metastores: 3, Brokers: 3, ShortTimeouts: true}, client.TopicSettings{Partitions: 6})
 	load, c := f.startKeyedLoad(), f.newGroup("g")
 	cfg := client.ConsumerConfig{Commit: client.CommitManual, SessionTimeout: 2 * time.Second}
 	settle := func() {
@@ -133,7 +133,7 @@ func TestMemberWithAFixedIDRestartsWithoutARebalance(t *testing.T) {
 }
 
 func TestGroupRunsOnWithoutTheMetastoreAndNobodyExpires(t *testing.T) {
-	f := start(t, config{}, client.TopicSettings{Partitions: 4})
+	f := start(t, config{ShortTimeouts: true}, client.TopicSettings{Partitions: 4})
 	load, c := f.startKeyedLoad(), f.newGroup("g")
 	c.join(client.ConsumerConfig{SessionTimeout: 3 * time.Second})
 	c.join(client.ConsumerConfig{SessionTimeout: 3 * time.Second})

@@ -170,6 +170,22 @@ func TestALateCallUndoesNoLaterOne(t *testing.T) {
 	}
 	removeQueue := func(ctx context.Context, c *client.Client) error { return c.DeleteQueue(ctx, "q") }
 	redrive := func(ctx context.Context, c *client.Client) error { return errorOf(c.RedriveQueue(ctx, "q")) }
+	attempts := func(n int) clientCall {
+		return func(ctx context.Context, c *client.Client) error {
+			return errorOf(c.AlterQueue(ctx, "q", client.QueueSettings{MaxAttempts: n}))
+		}
+	}
+	pause := func(ctx context.Context, c *client.Client) error { return c.PauseQueue(ctx, "q") }
+	resume := func(ctx context.Context, c *client.Client) error { return c.ResumeQueue(ctx, "q") }
+	purge := func(ctx context.Context, c *client.Client) error { return c.PurgeQueue(ctx, "q") }
+	discard := func(offset int64) clientCall {
+		return func(ctx context.Context, c *client.Client) error {
+			return c.DiscardJobs(ctx, "q", client.JobID{Offset: offset})
+		}
+	}
+	order := func(ctx context.Context, _ *client.Client) error {
+		return errorOf(f.Brokers[0].BrokerAPI().Send(ctx, &brokerapi.SendRequest{Topic: "orders", Messages: []*brokerapi.Message{{}}}))
+	}
 	move := func(to *node) clientCall {
 		return func(ctx context.Context, c *client.Client) error { return c.MovePartition(ctx, "orders", 0, to.Addr()) }
 	}
@@ -188,7 +204,8 @@ func TestALateCallUndoesNoLaterOne(t *testing.T) {
 			fmt.Fprintf(&text, "%s has %d partitions and keeps %d ms; ", topic.Name, topic.Partitions, topic.RetentionMs)
 		}
 		for _, q := range s.Queues() {
-			fmt.Fprintf(&text, "%s is redriven to %d; ", q.Name, q.Redriven)
+			fmt.Fprintf(&text, "%s is redriven to %d, done to %d, has %d attempts and is paused: %v; ",
+				q.Name, q.Redriven, s.QueueCursor(q.ID, 0).Offset, q.MaxAttempts, q.Paused)
 		}
 		p := s.Partition(meta.PartitionKey{Topic: f.topic.ID})
 		fmt.Fprintf(&text, "%d groups; cursor %d; owner %s%s; draining %v",
@@ -221,6 +238,13 @@ func TestALateCallUndoesNoLaterOne(t *testing.T) {
 		{"redriveQueue", givenUp, redrive, []clientCall{createQueue, deadLetter}},
 		{"redriveQueue", retried, redrive, []clientCall{deadLetter}},
 		{"deleteQueue", givenUp, removeQueue, []clientCall{redrive}},
+		{"alterQueue", retried, attempts(2), []clientCall{attempts(3)}},
+		{"alterQueue", givenUp, attempts(2), []clientCall{attempts(3)}},
+		{"pauseQueue", givenUp, pause, []clientCall{resume}},
+		{"pauseQueue", retried, resume, []clientCall{pause}},
+		{"changeJobs", givenUp, discard(0), []clientCall{discard(1)}},
+		{"purgeQueue", retried, purge, []clientCall{order}},
+		{"purgeQueue", givenUp, purge, []clientCall{removeQueue, createQueue}},
 		{"movePartition", retried, move(f.Brokers[0]), []clientCall{move(f.Brokers[1])}},
 		{"movePartition", givenUp, move(f.Brokers[0]), []clientCall{move(f.Brokers[1])}},
 		{"drainNode", givenUp, drain, []clientCall{undrain}},
@@ -324,6 +348,9 @@ func TestARetryGetsTheFirstResult(t *testing.T) {
 	if count := testkit.Must(i.RedriveQueue(ctx, "q"))(t); count != 2 || f.State().QueueNamed("q").Redriven != 2 {
 		t.Errorf("the redrive counted %d letters, and went to %d", count, f.State().QueueNamed("q").Redriven)
 	}
+
+	i.loseReply("changeJobs", func() error { return nil })
+	f.check(i.DiscardJobs(ctx, "q", client.JobID{}))
 }
 
 // firstGrant joins the group "g" as the member "m" with token 1, and waits for the grant of partition 0.

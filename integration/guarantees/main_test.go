@@ -19,7 +19,7 @@ import (
 )
 
 func TestMain(m *testing.M) {
-	testkit.SetParallel(12, 8)
+	testkit.SetParallel(16, 8)
 	goleak.VerifyTestMain(m)
 }
 
@@ -79,7 +79,7 @@ func batch(producer int64, sequence int32, values ...string) record.Batch {
 	for _, value := range values {
 		builder.Add(record.Record{Value: []byte(value)})
 	}
-	b := builder.Build(false)
+	b := builder.Build(record.Uncompressed)
 	if producer != 0 {
 		b.SetProducer(producer, sequence)
 	}

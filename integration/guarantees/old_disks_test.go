@@ -91,9 +91,12 @@ func TestRecoveryAfterAPowerCutWaitsForTheSoundHolder(t *testing.T) {
 		"a garbled last write": func(b blackout) { b.damageLastWrite(5) },
 	} {
 		t.Run(name, func(t *testing.T) {
-			b := startBlackout(t, config{})
+			b := startBlackout(t, config{ShortTimeouts: true})
 			damage(b)
 			b.startAllBut(b.sound)
+			b.Until("the owner says that it waits without a limit", func() bool {
+				return strings.HasSuffix(b.unwritable("orders"), "; bring it back, or forget it if it is gone for good")
+			})
 			b.awaitWaitFor(b.broker, b.sound)
 			b.sound.Start()
 			b.store(b.broker, batch(0, 0, "after"))
@@ -110,7 +113,7 @@ func TestARecoveryThatWaitsSaysWhatEndsTheWait(t *testing.T) {
 		"; bring it back, or forget it if it is gone for good":                           func(b blackout) { b.damageLastWrite(1) },
 	} {
 		t.Run(advice, func(t *testing.T) {
-			b := startBlackout(t, config{Broker: broker.Config{RecoveryWait: time.Hour}})
+			b := startBlackout(t, config{Broker: broker.Config{RecoveryWait: time.Hour}, ShortTimeouts: true})
 			damage(b)
 			b.startAllBut(b.sound)
 			b.Until("the owner gives the advice", func() bool { return strings.HasSuffix(b.unwritable("orders"), advice) })
@@ -119,11 +122,21 @@ func TestARecoveryThatWaitsSaysWhatEndsTheWait(t *testing.T) {
 }
 
 func TestRecoveryThatGoesOnWithoutTheSoundHolderReusesNoOffset(t *testing.T) {
-	b := startBlackout(t, config{Broker: noRecoveryWait})
+	b := startBlackout(t, config{Broker: noRecoveryWait, ShortTimeouts: true})
 	b.restoreOldDisk()
 	b.startAllBut(b.sound)
 	after := b.store(b.broker, batch(0, 0, "after"))
 	b.wantReading("0:first", fmt.Sprint("lost 1-", after), fmt.Sprint(after, ":after"))
+}
+
+func TestAfterAPowerCutABookieThatIsGoneIsForgottenAndNothingIsLost(t *testing.T) {
+	b := startBlackout(t, config{ShortTimeouts: true})
+	b.startAllBut(b.behind)
+	b.awaitWaitFor(b.broker, b.behind)
+	operator := b.Client(b.broker)
+	b.check(operator.Forget(t.Context(), testkit.Must(operator.PreviewForget(t.Context(), b.behind.Addr()))(t)))
+	after := b.store(b.broker, batch(0, 0, "after"))
+	b.wantReading("0:first", "1:paid", fmt.Sprint("lost 2-", after), fmt.Sprint(after, ":after"))
 }
 
 func TestRecoveryNeverGoesOnWithoutAHolderThatItKnowsItNeeds(t *testing.T) {

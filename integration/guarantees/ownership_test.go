@@ -82,7 +82,7 @@ func TestDeposedOwnersClientsFindTheNewOne(t *testing.T) {
 }
 
 func TestBrokersServeOldAndNewClientsWithoutTheMetastore(t *testing.T) {
-	f := start(t, config{Metastores: 3, Brokers: 2, Broker: smallLedgers}, client.TopicSettings{Partitions: 4})
+	f := start(t, config{Metastores: 3, Brokers: 2, Broker: smallLedgers, ShortTimeouts: true}, client.TopicSettings{Partitions: 4})
 	quiet := f.CreateTopic("quiet", client.TopicSettings{})
 	f.Owner(quiet, 0)
 	load := f.StartLoad(f.topic)

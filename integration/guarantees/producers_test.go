@@ -227,3 +227,24 @@ func TestForgottenProducerWhoseReplyIsLostStoresItsMessageOnce(t *testing.T) {
 		})
 	}
 }
+
+func TestAPlainSendIsResolvedAfterItsProducerIsForgotten(t *testing.T) {
+	f := startHeavy(t, config{})
+	owner := f.owner()
+	send := func(producer int64, sequence int32, replaces ...int64) *brokerapi.Receipt {
+		return testkit.Must(owner.BrokerAPI().Send(t.Context(), &brokerapi.SendRequest{
+			Topic: f.topic.Name, Partition: new(int32(0)), Messages: []*brokerapi.Message{{}},
+			Producer: producer, Sequence: sequence, Replaces: replaces,
+		}))(t)[0]
+	}
+	old, id := f.issueProducer(owner), f.issueProducer(owner)
+	f.wantOffset(send(old, 0), 0)
+	f.wantOffset(send(id, 0, old), 1)
+	wantCode(t, send(old, 1).Error, brokerapi.ErrorCode_OUT_OF_SEQUENCE, "")
+
+	f.forgetProducers(owner)
+	f.wantOffset(send(id, 0), 1)
+	if refusal := send(id, 1).Error; refusal == nil || !refusal.NeverStored {
+		t.Errorf("a message that was never stored got %v", refusal)
+	}
+}

@@ -65,7 +65,7 @@ func TestBatchIsServedAsItWasProducedButForItsOffset(t *testing.T) {
 	owner := f.owner()
 	var builder record.Builder
 	builder.Add(record.Record{Value: bytes.Repeat([]byte("compressible "), 1000)})
-	want := builder.Build(true)
+	want := builder.Build(record.Snappy)
 	f.store(owner, batch(0, 0, "a", "b"))
 	f.store(f.otherBroker(owner), want)
 	want.SetBaseOffset(2)
@@ -260,10 +260,10 @@ func TestAHeaderKeyThatIsNotUTF8IsRefused(t *testing.T) {
 	if _, err := b.Send(ctx, &brokerapi.SendRequest{Topic: "orders", Messages: messages}); !invalid(err) {
 		t.Errorf("Thrift's send: got %v", err)
 	}
-	for _, compress := range []bool{false, true} {
+	for _, codec := range []record.Codec{record.Uncompressed, record.Snappy} {
 		var builder record.Builder
 		builder.Add(record.Record{Value: make([]byte, 1000), Headers: []record.Header{{Key: good}, {Key: bad}}})
-		batches := []*brokerapi.PartitionBatch{{Topic: "orders", Batch: builder.Build(compress)}}
+		batches := []*brokerapi.PartitionBatch{{Topic: "orders", Batch: builder.Build(codec)}}
 		if receipt := testkit.Must(b.Produce(ctx, &brokerapi.ProduceRequest{Batches: batches}))(t)[0]; !invalid(receipt.Error) {
 			t.Errorf("a batch: got %v", receipt)
 		}

@@ -228,7 +228,7 @@ func (f fixture) refuseWrite(owner *node) {
 }
 
 func TestRestoreDoesNotReviveARefusedWriteAtAnOffsetThatWasSeen(t *testing.T) {
-	f := start(t, config{}, client.TopicSettings{})
+	f := start(t, config{ShortTimeouts: true}, client.TopicSettings{})
 	owner := f.owner()
 	f.storeOnEveryReplica(1)
 	backup := f.backup()
@@ -294,7 +294,9 @@ func (f fixture) returnToFormat1() *metaapi.Node {
 	host := testkit.Must(f.Net.AddHost())(f.t)
 	old := &metaapi.Node{ID: "old", Role: metaapi.Role_BOOKIE, Address: host.Addr(), Run: 1, Offline: "it has no disk"}
 	export.Changes = append(export.Changes, &metaapi.Change{Node: old})
-	f.check(os.WriteFile(path, testkit.Must(meta.EncodeBackup(export))(f.t), 0o600))
+	state := meta.NewState()
+	state.Merge(export)
+	f.check(os.WriteFile(path, testkit.Must(meta.EncodeBackup(state.Snapshot()))(f.t), 0o600))
 	m.Kill()
 	m.Wipe()
 	m.Restore = path

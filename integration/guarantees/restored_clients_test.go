@@ -97,6 +97,24 @@ func TestBatchInDoubtDuringARestoreToBeforeAResizeIsRoutedAgain(t *testing.T) {
 	}
 }
 
+func TestMessageThatWasReadBeforeARestoreIsNotReportedAsNotStored(t *testing.T) {
+	f := startUndoneResize(t)
+	c, host, _ := f.IsolatedClient()
+	p := testkit.Must(c.NewProducer(t.Context(), f.topic.Name, client.ProducerConfig{}))(t)
+	testkit.Must(p.SendTo(t.Context(), 3, client.Message{}))(t)
+	owner, outcome := f.Brokers[0], make(chan error, 1)
+	f.Net.Cut(owner.Host, host)
+	done := func(_ client.Receipt, err error) { outcome <- err }
+	f.check(p.SendToAsync(t.Context(), 3, client.Message{Value: []byte("read")}, done))
+	f.Until("the message is read", func() bool { return len(f.ReadAll(f.topic)) == 2 })
+	f.Net.Cut(host, owner.Host)
+
+	f.undo()
+	f.Net.Reset(owner.Host, host)
+	f.Net.Heal()
+	wantIs(t, <-outcome, client.ErrOutcomeUnknown)
+}
+
 // A producer that has yet to hear of the restore would take PRODUCER_EXPIRED to mean that nobody can
 // say what became of its batch. In truth no ledger of that layout is served any more.
 func TestBatchOfAnUndoneLayoutIsNotJudgedByWhatThePartitionHasForgotten(t *testing.T) {

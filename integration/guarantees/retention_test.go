@@ -25,7 +25,10 @@ const segmentSize = 1 << 20
 func (f fixture) awaitStart(want int64) {
 	f.t.Helper()
 	f.Await("the partition has been trimmed", func() error {
-		if got := f.seek(f.Brokers[0], nil); got.StartOffset != want {
+		switch got := f.seek(f.Brokers[0], nil); {
+		case got.Error != nil:
+			return got.Error
+		case got.StartOffset != want:
 			return fmt.Errorf("it starts at %d, not %d", got.StartOffset, want)
 		}
 		return nil

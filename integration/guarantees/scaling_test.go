@@ -192,7 +192,7 @@ func TestBookieWhoseDiskHasFailedCanBeDrained(t *testing.T) {
 }
 
 func TestRepairPassesOverABookieWhoseDiskHangs(t *testing.T) {
-	f := start(t, config{Metastore: shortGrace, Broker: smallLedgers}, client.TopicSettings{})
+	f := start(t, config{Metastore: shortGrace, Broker: smallLedgers, ShortTimeouts: true}, client.TopicSettings{})
 	f.storeClosedLedgers(4)
 	hold := f.AddBookie().Disk.HoldSyncs("")
 	defer hold.Release()

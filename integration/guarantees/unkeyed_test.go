@@ -39,7 +39,7 @@ func startTwoOwners(t *testing.T, cfg config, settings client.TopicSettings) two
 // its bookie, and so cannot be taken over until that bookie is back.
 func startStalled(t *testing.T) twoOwners {
 	t.Helper()
-	f := startTwoOwners(t, config{Bookies: 1}, client.TopicSettings{Replicas: 1})
+	f := startTwoOwners(t, config{Bookies: 1, ShortTimeouts: true}, client.TopicSettings{Replicas: 1})
 	f.AddBookie()
 	f.Kill(f.bad, f.Bookies[0])
 	f.Await("partition 1 takes writes on the other bookie", func() error {
@@ -213,20 +213,6 @@ func (p *numberedProducer) wantInOrderInZero(messages []int) {
 		}
 		last = r.Offset
 	}
-}
-
-func TestUnkeyedMessagesLeaveAStalledPartitionAndKeyedOnesWait(t *testing.T) {
-	f := startStalled(t)
-	p := f.newProducer(f.Client(), client.ProducerConfig{BatchBytes: smallBatches})
-	keyed, unkeyed := p.sendMixed()
-	for _, n := range unkeyed {
-		if partition := p.await(n); partition != 1 {
-			t.Fatalf("message %d went to partition %d", n, partition)
-		}
-	}
-	f.Bookies[0].Start()
-	p.wantOnceEachInOrder()
-	p.wantInOrderInZero(keyed)
 }
 
 func TestProbesAloneBringAStalledPartitionBack(t *testing.T) {

@@ -36,8 +36,10 @@ func test(pkg, name string) catcher {
 // trials are chaos trials in one process, of which one must fail a check. A seed does
 // not fix the timing, so there are several, each of which is likely to.
 func trials(faults, seeds, check string) catcher {
-	args := []string{
-		"./integration/chaos/internal/inprocess", "-faults", faults, "-seeds", seeds, "-duration", "5s", "-patience", "20s",
+	args := []string{"./integration/chaos/internal/inprocess", "-faults", faults, "-seeds", seeds, "-duration", "5s"}
+	// A mutant that stalls is given up on early, but a metastore with slow disks rightly takes that long over a change.
+	if !strings.Contains(faults, "slow-sync") {
+		args = append(args, "-patience", "20s")
 	}
 	return catcher{args: args, symptom: "  " + check + " (", alone: true}
 }
@@ -100,8 +102,8 @@ func (s source) goCommand(t *testing.T, args ...string) (string, error) {
 	t.Helper()
 	command := exec.CommandContext(t.Context(), "go", args...)
 	command.Dir = s.root
-	// A trial that fails leaves its evidence in the temporary directory.
-	command.Env = append(os.Environ(), "TMPDIR="+t.TempDir())
+	// A trial that fails leaves its evidence in the temporary directory. The trials are in a module of their own.
+	command.Env = append(os.Environ(), "TMPDIR="+t.TempDir(), "GOWORK="+filepath.Join(s.root, "integration/chaos/go.work"))
 	output, err := command.CombinedOutput()
 	return string(output), err
 }

@@ -27,7 +27,6 @@ import (
 	"github.com/quire-mq/quire/integration/internal/procs"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/limits"
-	"github.com/quire-mq/quire/internal/netserve"
 	"github.com/quire-mq/quire/internal/record"
 	"github.com/quire-mq/quire/internal/rpc"
 	"github.com/quire-mq/quire/internal/testkit"
@@ -38,7 +37,11 @@ const (
 	// memoryCap bounds all that the process maps to write to, touched or not. Go ends a
 	// process that is refused memory.
 	memoryCap = 1 << 30
-	topic     = "orders"
+	// With a limit of descriptors on its open files, the server keeps at most mostOpen connections. This process needs
+	// about as many descriptors.
+	descriptors = 16_384
+	mostOpen    = descriptors - 4096
+	topic       = "orders"
 )
 
 func TestAServerUnderAMemoryCapServesThroughAFlood(t *testing.T) {
@@ -51,6 +54,7 @@ func overload(t *testing.T, c *procs.Cluster) {
 	t.Helper()
 	server := c.Start().Brokers[0]
 	testkit.Check(t, unix.Prlimit(server.Pid(), unix.RLIMIT_DATA, &unix.Rlimit{Cur: memoryCap, Max: memoryCap}, nil))
+	testkit.Check(t, unix.Prlimit(server.Pid(), unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: descriptors, Max: descriptors}, nil))
 	c.Command(t, "topic", "create", topic).Output()
 	f := &flood{t: t, Cluster: c}
 	defer f.close()
@@ -63,8 +67,8 @@ func overload(t *testing.T, c *procs.Cluster) {
 		act   func(net.Conn)
 	}{
 		{"oversized frames", 200, f.expect("over the limit of 16 MiB", prefix(1<<30))},
-		{"batches that decompress past the limit", 200, f.expect("the limit is 9", produce(t, highlyCompressed(t)))},
-		{"idle connections", netserve.DefaultConnections + 200, send()},
+		{"batches that decompress past the limit", 200, f.expect("over the limit of 9 MiB", produce(t, highlyCompressed(t)))},
+		{"idle connections", mostOpen + 200, send()},
 		{"frames that are barely begun", 1000, send(prefix(limits.FrameBytes), make([]byte, 20<<10))},
 		{"frames that stop short", 70, send(prefix(limits.FrameBytes), make([]byte, limits.FrameBytes-1))},
 		{"replies that are never read", 50, send(bytes.Repeat(fetch(t), 16))},
@@ -85,7 +89,7 @@ func overload(t *testing.T, c *procs.Cluster) {
 			return server.Metric(`quire_broker_dismissed_connections_total{reason="`+reason+`"}`) > 0
 		})
 	}
-	if open := server.Metric("quire_broker_connections"); open > netserve.DefaultConnections+netserve.SpareConnections {
+	if open := server.Metric("quire_broker_connections"); open > mostOpen {
 		t.Errorf("%v connections are open", open)
 	}
 	f.useNormally(served)
@@ -219,7 +223,7 @@ func highlyCompressed(t *testing.T) []byte {
 	for range 3 {
 		builder.Add(record.Record{Value: make([]byte, limits.MessageBytes)})
 	}
-	return builder.Build(true)
+	return builder.Build(record.Snappy)
 }
 
 func peak(t *testing.T, server *procs.Node) string {

@@ -109,7 +109,8 @@ func TestOtherKeysFlowPastAStuckOneThroughChurnResizesAndFailover(t *testing.T) 
 
 func TestAMessageThatKillsItsWorkersIsDeadLetteredWithoutItsNeighbours(t *testing.T) {
 	const total, poison = 4, 2
-	f := start(t, client.TopicSettings{}, client.QueueSettings{Lease: 2 * time.Second, MaxAttempts: 2, Backoff: time.Millisecond})
+	settings := client.QueueSettings{Lease: shortLease(), MaxAttempts: 2, Backoff: time.Millisecond}
+	f := start(t, client.TopicSettings{}, settings)
 	f.send(0, total, nil)
 	// Each worker takes all that it can, and dies with all of it if the poison is there.
 	acked := 0
@@ -179,7 +180,7 @@ func TestAJobWhoseLeaseReplyIsLostComesAgainWithoutUsingAnAttempt(t *testing.T) 
 func TestRetriesAreDueByTheClusterTime(t *testing.T) {
 	const (
 		ahead   = 8 * 24 * time.Hour
-		backoff = 3 * time.Second
+		backoff = 2 * time.Second
 	)
 	f := start(t, client.TopicSettings{}, client.QueueSettings{Backoff: backoff})
 	// The other nodes agree on a later time, so it is the brokers' clocks that are wrong.
@@ -197,7 +198,7 @@ func TestRetriesAreDueByTheClusterTime(t *testing.T) {
 	state := f.State()
 	var due time.Time
 	for _, cursor := range state.QueueCursors(state.Queues()[0].ID) {
-		for _, span := range cursor.Spans {
+		for span := range cursor.Spans.From(0) {
 			due = time.UnixMilli(span.Due)
 		}
 	}

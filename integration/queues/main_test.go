@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"sync"
 	"testing"
+	"time"
 
 	"go.uber.org/goleak"
 
@@ -23,6 +24,15 @@ func TestMain(m *testing.M) {
 
 const queue = "jobs"
 
+// shortLease returns the lease for a test that waits for one to run out. It is the least that a queue allows, except
+// under the race detector, which can starve a worker for that long.
+func shortLease() time.Duration {
+	if testkit.Race() {
+		return 2 * time.Second
+	}
+	return time.Second
+}
+
 // A fixture is a cluster of two brokers, with one topic and a queue on it.
 type fixture struct {
 	*testcluster.Cluster
@@ -34,8 +44,16 @@ type fixture struct {
 
 func start(t *testing.T, topic client.TopicSettings, settings client.QueueSettings) *fixture {
 	t.Helper()
+	return startWith(t, testcluster.Config{}, topic, settings)
+}
+
+func startWith(
+	t *testing.T, cfg testcluster.Config, topic client.TopicSettings, settings client.QueueSettings,
+) *fixture {
+	t.Helper()
 	t.Parallel()
-	f := &fixture{Cluster: testcluster.Start(t, testcluster.Config{Brokers: 2}), t: t}
+	cfg.Brokers = 2
+	f := &fixture{Cluster: testcluster.Start(t, cfg), t: t}
 	f.client, f.topic = f.Client(), f.CreateTopic("orders", topic)
 	settings.Topic = f.topic.Name
 	_, err := f.client.CreateQueue(t.Context(), queue, settings)

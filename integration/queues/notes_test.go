@@ -43,7 +43,8 @@ func TestAPlainBacklogHasNoNoteAndRaisesNoAlert(t *testing.T) {
 }
 
 func TestAHungHandlerIsNamedEvenByTheNextCoordinator(t *testing.T) {
-	f := start(t, client.TopicSettings{}, client.QueueSettings{Lease: 5 * time.Second})
+	settings := client.QueueSettings{Lease: 2 * time.Second}
+	f := startWith(t, testcluster.Config{ShortTimeouts: true}, client.TopicSettings{}, settings)
 	f.send(0, 3, func(i int) string { return fmt.Sprint("key-", i) })
 	hung := make(chan struct{}, 3)
 	f.work(1, func(ctx context.Context, _ client.Job) error {
@@ -64,7 +65,7 @@ func TestADeadLetterThatCannotBeWrittenIsNamed(t *testing.T) {
 }
 
 func TestAPartitionThatCannotBeReadIsNamed(t *testing.T) {
-	f := start(t, client.TopicSettings{}, client.QueueSettings{})
+	f := startWith(t, testcluster.Config{ShortTimeouts: true}, client.TopicSettings{}, client.QueueSettings{})
 	f.send(0, 1, nil)
 	f.Kill(append([]*testcluster.Node{f.Owner(f.topic, 0)}, f.Bookies...)...)
 	f.awaitNote("partition 0 of topic orders cannot be read")

@@ -72,7 +72,7 @@ func TestAHandlersResultDecidesItsJobsFate(t *testing.T) {
 }
 
 func TestALeaseIsExtendedWhileItsHandlerRuns(t *testing.T) {
-	f := start(t, client.TopicSettings{}, client.QueueSettings{Lease: 2 * time.Second, Backoff: time.Millisecond})
+	f := start(t, client.TopicSettings{}, client.QueueSettings{Lease: shortLease(), Backoff: time.Millisecond})
 	f.send(0, 1, nil)
 	began, finish := make(chan struct{}, 2), make(chan struct{})
 	var runs atomic.Int32
@@ -106,7 +106,8 @@ func TestALeaseIsExtendedWhileItsHandlerRuns(t *testing.T) {
 }
 
 func TestALateAckCannotReleaseANewerLease(t *testing.T) {
-	f := start(t, client.TopicSettings{}, client.QueueSettings{Ordered: true, Lease: 2 * time.Second, Backoff: time.Millisecond})
+	settings := client.QueueSettings{Ordered: true, Lease: shortLease(), Backoff: time.Millisecond}
+	f := start(t, client.TopicSettings{}, settings)
 	f.send(0, 2, func(int) string { return "key" })
 	late, newer := f.lease("late", 2), f.lease("newer", 2)
 	if len(late) != 1 || len(newer) != 1 || number(newer[0]) != 0 {
@@ -139,7 +140,7 @@ func TestALateAckOfADeadLetterIsRefusedAndARepeatedAckIsNot(t *testing.T) {
 }
 
 func TestASlowCallbackCostsNoLease(t *testing.T) {
-	f := start(t, client.TopicSettings{}, client.QueueSettings{Lease: 2 * time.Second, Backoff: time.Millisecond})
+	f := start(t, client.TopicSettings{}, client.QueueSettings{Lease: shortLease(), Backoff: time.Millisecond})
 	f.send(0, 3, nil)
 	ctx, cancel := context.WithCancel(t.Context())
 	var working sync.WaitGroup

@@ -39,10 +39,8 @@ func UntilTick(period time.Duration) time.Duration {
 
 // Sleep pauses for d, and reports false if ctx ended first.
 func Sleep(ctx context.Context, d time.Duration) bool {
-	timer := time.NewTimer(d)
-	defer timer.Stop()
 	select {
-	case <-timer.C:
+	case <-time.After(d):
 		return ctx.Err() == nil
 	case <-ctx.Done():
 		return false
@@ -102,14 +100,14 @@ func (t *Timeout) expire(now time.Time) {
 	t.expires = now.Add(window)
 }
 
-// A Speedup divides the timeouts by which nodes detect each other's failures, so that a test need not wait them out.
+// A Speedup divides the timeouts by which nodes detect and wait out failures, so that a test need not take as long.
 // Those timeouts depend on each other, so every node of a cluster must have the same one. Production has the zero
 // value, which changes nothing.
 //
 // Heartbeats and Raft keep their pace, so above 3 a live node that misses a heartbeat or two is taken for dead.
 type Speedup int
 
-// Shorten returns what a timeout becomes.
-func (s Speedup) Shorten(timeout time.Duration) time.Duration {
+// ShortenInTests returns what a timeout becomes. Outside tests it returns the timeout unchanged.
+func (s Speedup) ShortenInTests(timeout time.Duration) time.Duration {
 	return timeout / time.Duration(max(s, 1))
 }

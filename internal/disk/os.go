@@ -8,6 +8,8 @@ import (
 	"path/filepath"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/quire-mq/quire/internal/xslices"
 )
 
 // OS is the operating system's file system.
@@ -51,11 +53,7 @@ func (OS) Lock(dir string) (io.Closer, error) {
 // List implements FS.
 func (OS) List(dir string) ([]string, error) {
 	entries, err := os.ReadDir(dir)
-	names := make([]string, len(entries))
-	for i, e := range entries {
-		names[i] = e.Name()
-	}
-	return names, err
+	return xslices.Map(entries, fs.DirEntry.Name), err
 }
 
 // Create implements FS.

@@ -3,7 +3,7 @@
 # Needs the Thrift compiler, version 0.17.
 set -eu
 cd "$(dirname "$0")/../.."
-[ $# -gt 0 ] || set -- broker/broker.thrift bookie/bookie.thrift metastore/metastore.thrift
+[ $# -gt 0 ] || set -- broker/broker.thrift broker/classic.thrift bookie/bookie.thrift metastore/metastore.thrift
 
 out=$(mktemp -d)
 trap 'rm -rf "$out"' EXIT

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"slices"
 	"sync"
 	"time"
@@ -24,11 +25,12 @@ type Client struct {
 	speedup backoff.Speedup
 	// heartbeatWait bounds one attempt at a heartbeat.
 	heartbeatWait backoff.Timeout
+	heartbeats    HeartbeatCounter
 
 	mu      sync.Mutex
 	cluster string
-	// joined is set once the cluster has answered. From then on, a node of another cluster is one that has taken over an
-	// address, and is skipped.
+	// joined is set once the cluster has answered. From then on, a node of another cluster must have taken over an old
+	// address, so it is skipped and its refusal is not returned.
 	joined bool
 	// addrs holds the configured addresses, and then those learned. The configured ones are never forgotten, since they
 	// may be names that come to mean other nodes.
@@ -39,8 +41,8 @@ type Client struct {
 	lastErr error
 }
 
-// NewClient returns a client for the metastore that has a node at any of addrs. If cluster is empty, it is that of the
-// first metastore to answer ClusterInfo.
+// NewClient returns a client for the metastore that has a node at any of addrs. If cluster is empty, the client adopts
+// the cluster of the first metastore to answer ClusterInfo.
 func NewClient(pool *rpc.Pool, addrs []string, cluster string) *Client {
 	return &Client{
 		pool: pool, cluster: cluster, addrs: slices.Clone(addrs), configured: len(addrs), leader: addrs[0],
@@ -51,13 +53,13 @@ func NewClient(pool *rpc.Pool, addrs []string, cluster string) *Client {
 // WithSpeedup shortens the timeouts of the client and of its mirror. Call it before the client is used.
 func (c *Client) WithSpeedup(speedup backoff.Speedup) *Client {
 	c.speedup = speedup
-	c.heartbeatWait.Min = speedup.Shorten(usualHeartbeatWait)
+	c.heartbeatWait.Min = speedup.ShortenInTests(usualHeartbeatWait)
 	return c
 }
 
 // ClusterInfo reads the cluster's id and version, and a node's record, consistently.
 func (c *Client) ClusterInfo(ctx context.Context, node string) (*metaapi.ClusterInfo, error) {
-	info, err := Call(ctx, c, func(api *metaapi.MetastoreClient, cluster string) (*metaapi.ClusterInfo, error) {
+	info, err := CallLeader(ctx, c, func(api *metaapi.MetastoreClient, cluster string) (*metaapi.ClusterInfo, error) {
 		return api.Standing(ctx, cluster, node)
 	})
 	if err == nil {
@@ -68,16 +70,50 @@ func (c *Client) ClusterInfo(ctx context.Context, node string) (*metaapi.Cluster
 	return info, err
 }
 
+// Watch returns the changes after a version, and waits some time for one. If the leader cannot give those, and for
+// version 0, it loads all of the metadata instead. It then returns that, and an update that is full but lists nothing.
+func (c *Client) Watch(ctx context.Context, after int64, wait time.Duration) (_ *metaapi.Update, all *State, _ error) {
+	update, all, _, err := c.watch(ctx, after, wait)
+	return update, all, err
+}
+
+// watch is Watch, and also returns when the attempt that was answered began.
+func (c *Client) watch(
+	ctx context.Context, after int64, wait time.Duration,
+) (_ *metaapi.Update, all *State, askedAt time.Time, _ error) {
+	update, err := CallLeader(ctx, c, func(api *metaapi.MetastoreClient, cluster string) (*metaapi.Update, error) {
+		all, askedAt = nil, time.Now()
+		page, err := api.Watch(ctx, cluster, after, int32(wait.Milliseconds()))
+		if err != nil || !page.Full {
+			return page, err
+		}
+		for loaded := NewState(); err == nil; page, err = api.NextPage(ctx, page.Token) {
+			if loaded.Merge(page); !page.More {
+				all = loaded
+				return &metaapi.Update{Version: page.Version, Full: true}, nil
+			}
+		}
+		return nil, err
+	})
+	return update, all, askedAt, err
+}
+
+// Load returns all of the leader's metadata.
+func (c *Client) Load(ctx context.Context) (*State, error) {
+	_, all, err := c.Watch(ctx, 0, 0)
+	return all, err
+}
+
 // Health asks the controller how the cluster is.
 func (c *Client) Health(ctx context.Context) (*metaapi.Health, error) {
-	return Call(ctx, c, func(api *metaapi.MetastoreClient, cluster string) (*metaapi.Health, error) {
+	return CallLeader(ctx, c, func(api *metaapi.MetastoreClient, cluster string) (*metaapi.Health, error) {
 		return api.Health(ctx, cluster)
 	})
 }
 
-// Call makes a call to the leader, and repeats it at other nodes until one answers as the leader. The call must be safe
-// to repeat.
-func Call[T any](
+// CallLeader makes a call to the leader, and repeats it at other nodes until one answers as the leader. The call must
+// be safe to repeat.
+func CallLeader[T any](
 	ctx context.Context, c *Client, call func(api *metaapi.MetastoreClient, cluster string) (T, error),
 ) (T, error) {
 	var pause backoff.Backoff
@@ -153,9 +189,9 @@ func (c *Client) LastError() error {
 // HeartbeatInterval is how often a node tells the controller that it is alive.
 const HeartbeatInterval = 250 * time.Millisecond
 
-// These bound one attempt at a heartbeat. A new leader takes a node for dead about as soon as a connection gives up, so
-// a heartbeat that waited that long on a metastore node that is down would reach the leader too late. An attempt waits
-// longer only while answers are slow, when the leader waits longer too.
+// These bound one attempt at a heartbeat. The connection's own timeout is too long: by the time it gave up on a
+// metastore node that is down, a new leader would be about to declare this node dead. An attempt waits longer only
+// while answers are slow, when the leader waits longer too.
 const (
 	usualHeartbeatWait   = 1500 * time.Millisecond
 	longestHeartbeatWait = 5 * time.Second
@@ -163,14 +199,28 @@ const (
 
 // Heartbeat sends one heartbeat. It calls report for each attempt, so that what arrives is fresh.
 func (c *Client) Heartbeat(ctx context.Context, report func() *metaapi.Heartbeat) (*metaapi.HeartbeatResponse, error) {
-	response, err := Call(ctx, c, func(api *metaapi.MetastoreClient, cluster string) (*metaapi.HeartbeatResponse, error) {
+	send := func(api *metaapi.MetastoreClient, cluster string) (*metaapi.HeartbeatResponse, error) {
 		beat := report()
+		beat.Count = c.heartbeats.Next()
 		return c.awaitHeartbeat(func() (*metaapi.HeartbeatResponse, error) { return api.Heartbeat(ctx, cluster, beat) })
-	})
+	}
+	response, err := CallLeader(ctx, c, send)
 	if err == nil {
 		c.Learn(response.Metastore)
 	}
 	return response, err
+}
+
+// A HeartbeatCounter numbers the heartbeats of one process, so that the leader can tell if the process's memory has
+// been put back from a snapshot. It is for one goroutine at a time.
+type HeartbeatCounter struct{ last metaapi.HeartbeatCount }
+
+// Next returns the count for a heartbeat that is about to be sent.
+func (c *HeartbeatCounter) Next() *metaapi.HeartbeatCount {
+	if c.last.Sent++; c.last.Sent == 1 {
+		c.last.Process = rand.Int64()
+	}
+	return new(c.last)
 }
 
 // awaitHeartbeat waits for one heartbeat's answer, for a bounded time. The call goes on until it is answered or its
@@ -196,7 +246,8 @@ func (c *Client) awaitHeartbeat(call func() (*metaapi.HeartbeatResponse, error))
 	}
 }
 
-// Learn replaces the learned addresses of the metastore's nodes, so that the client outlives those it was given.
+// Learn replaces the learned addresses of the metastore's nodes, so that the client still works once the configured
+// nodes are gone.
 func (c *Client) Learn(addrs []string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()

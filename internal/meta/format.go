@@ -1,8 +1,6 @@
 package meta
 
 import (
-	"bytes"
-	"errors"
 	"fmt"
 	"reflect"
 	"slices"
@@ -12,7 +10,6 @@ import (
 	"github.com/apache/thrift/lib/go/thrift"
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
-	"github.com/quire-mq/quire/internal/node"
 	"github.com/quire-mq/quire/internal/rpc"
 	"github.com/quire-mq/quire/internal/versioned"
 )
@@ -22,13 +19,8 @@ import (
 const fieldsPerFormat = 100
 
 // Format returns the cluster's format: the newest that every node is known to support.
-func (s *State) Format() int32 { return formatOf(s.cluster) }
-
-// formatOf returns the format in a cluster's record. Format 1 left the field unset.
-func formatOf(c *metaapi.Cluster) int32 { return max(c.Format, 1) }
-
-// FormatOf returns the format of a State's export.
-func FormatOf(export *metaapi.Update) int32 { return formatOf(export.Changes[0].Cluster) }
+// Format 1 left the field unset.
+func (r *records) Format() int32 { return max(r.cluster.Format, 1) }
 
 // NodesBelowFormat returns the known nodes, live or not, that do not support a format.
 func (s *State) NodesBelowFormat(format int32) []*metaapi.Node {
@@ -109,29 +101,4 @@ func Decode(format versioned.Format, data []byte, s thrift.TStruct) error {
 		return fmt.Errorf("%s %w: %w", format.Name, versioned.ErrDamaged, err)
 	}
 	return nil
-}
-
-var backupFormat = versioned.Format{Name: "backup", Magic: [4]byte{'Q', 'B', 'A', 'K'}, Version: node.Format}
-
-// EncodeBackup returns the contents of a backup file, given a State's export.
-func EncodeBackup(export *metaapi.Update) ([]byte, error) {
-	return Encode(backupFormat.At(FormatOf(export)), export)
-}
-
-// DecodeBackup returns the state in a backup file.
-func DecodeBackup(data []byte) (*State, error) {
-	// An operator picks the file, so the wrong one is likelier than damage.
-	switch {
-	case len(data) == 0:
-		return nil, errors.New("it is empty")
-	case !bytes.HasPrefix(data, backupFormat.Magic[:]):
-		return nil, errors.New("it does not begin as a Quire backup does; if it is compressed, unpack it first")
-	}
-	var export metaapi.Update
-	if err := Decode(backupFormat, data, &export); err != nil {
-		return nil, err
-	}
-	state := NewState()
-	state.Merge(&export)
-	return state, nil
 }

@@ -2,7 +2,6 @@ package meta
 
 import (
 	"context"
-	"slices"
 	"sync"
 	"time"
 
@@ -16,9 +15,9 @@ import (
 const (
 	// watchWait is how long the leader holds a watch while nothing changes.
 	watchWait = time.Second
-	// disconnectTime is how long a mirror goes without an answer before it counts as disconnected. It outlasts an
+	// DisconnectTime is how long a mirror goes without an answer before it counts as disconnected. It outlasts an
 	// election.
-	disconnectTime = 3 * time.Second
+	DisconnectTime = 3 * time.Second
 	// slowLeaderTime is how much longer than usual a caller waits for a leader that is slow, but still heard from.
 	slowLeaderTime = 10 * time.Second
 )
@@ -32,6 +31,8 @@ type Mirror struct {
 	mu      sync.RWMutex
 	state   *State
 	heardAt time.Time
+	// askedAt is when the last watch that was answered was sent.
+	askedAt time.Time
 	changed chan struct{}
 }
 
@@ -46,7 +47,8 @@ func NewMirror(client *Client) *Mirror {
 }
 
 // Run follows the metastore until ctx ends or the metastore refuses this node. It calls observe after merging each
-// update and before anybody can view the result, so observe must neither block nor call the mirror.
+// update and before anybody can view the result, so observe must neither block nor call the mirror. A full update lists
+// no changes, and anything in the state may have changed.
 func (m *Mirror) Run(ctx context.Context, observe func(*State, *metaapi.Update)) error {
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error {
@@ -62,9 +64,7 @@ func (m *Mirror) follow(ctx context.Context, observe func(*State, *metaapi.Updat
 	// restoring is true if the last update merged came from a metastore whose restore had yet to finish.
 	restoring := false
 	for {
-		update, err := Call(ctx, m.client, func(api *metaapi.MetastoreClient, cluster string) (*metaapi.Update, error) {
-			return api.Watch(ctx, cluster, version, int32(m.client.speedup.Shorten(watchWait).Milliseconds()))
-		})
+		update, all, askedAt, err := m.client.watch(ctx, version, m.ShortenInTests(watchWait))
 		if err != nil {
 			return err
 		}
@@ -75,37 +75,68 @@ func (m *Mirror) follow(ctx context.Context, observe func(*State, *metaapi.Updat
 			continue
 		}
 		m.mu.Lock()
-		m.heardAt = time.Now()
+		m.heardAt, m.askedAt = time.Now(), askedAt
 		if update.Version > version || restoring {
-			m.state.Merge(update)
+			if update.Full {
+				m.state = all
+			} else {
+				m.state.Merge(update)
+			}
 			version, restoring = update.Version, m.state.Cluster().Restoring
 			observe(m.state, update)
 			close(m.changed)
 			m.changed = make(chan struct{})
 		}
 		m.mu.Unlock()
-		// A restored metastore is behind this mirror until its era begins, and answers each watch at once.
+		// A restored metastore is behind this mirror until its era begins, and answers each watch at once. The pause keeps
+		// this loop from spinning.
 		if update.Version < version {
 			backoff.Sleep(ctx, HeartbeatInterval)
 		}
 	}
 }
 
-// View calls read with the state, which must not be kept, though its records may be. read must not block.
+// View calls read with the state, under a lock. read must not block or keep the state, though it may keep its records.
 func (m *Mirror) View(read func(*State)) {
 	m.mu.RLock()
 	defer m.mu.RUnlock()
 	read(m.state)
 }
 
+// Loaded reports whether the mirror has ever had the metadata.
+func (m *Mirror) Loaded() (loaded bool) {
+	m.View(func(s *State) { loaded = s.Version() != 0 })
+	return loaded
+}
+
+// Format returns the cluster's format.
+func (m *Mirror) Format() (format int32) {
+	m.View(func(s *State) { format = s.Format() })
+	return format
+}
+
 // Connected reports whether the metastore has been heard from lately. It is a hint for liveness, never grounds for
 // safety.
-func (m *Mirror) Connected() bool { return m.silence() < m.client.speedup.Shorten(disconnectTime) }
+func (m *Mirror) Connected() bool { return m.Silence() < m.ShortenInTests(DisconnectTime) }
 
-func (m *Mirror) silence() time.Duration {
+// Silence returns how long ago the metastore was last heard from.
+func (m *Mirror) Silence() time.Duration {
 	m.mu.RLock()
 	defer m.mu.RUnlock()
 	return time.Since(m.heardAt)
+}
+
+// Age returns how old the state may be: it has every change that the leader had made that long ago. Unlike Silence, it
+// is not shortened by an answer that was delayed. With a leader that answers, it stays under two of watchWait.
+func (m *Mirror) Age() time.Duration {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	return time.Since(m.askedAt)
+}
+
+// ShortenInTests returns what a timeout becomes at the speedup of the mirror's node. Outside tests it changes nothing.
+func (m *Mirror) ShortenInTests(d time.Duration) time.Duration {
+	return m.client.speedup.ShortenInTests(d)
 }
 
 // WithTimeout bounds a wait for the metastore. The context ends after the usual time, but lasts up to slowLeaderTime
@@ -113,9 +144,9 @@ func (m *Mirror) silence() time.Duration {
 // gave up after the usual time and tried again would never get an answer.
 func (m *Mirror) WithTimeout(ctx context.Context, usual time.Duration) (context.Context, context.CancelFunc) {
 	ctx, cancel := context.WithTimeout(ctx, usual+slowLeaderTime)
-	timer := time.AfterFunc(m.client.speedup.Shorten(usual), func() {
+	timer := time.AfterFunc(m.ShortenInTests(usual), func() {
 		defer cancel()
-		for ctx.Err() == nil && m.silence() < m.client.speedup.Shorten(2*watchWait) {
+		for ctx.Err() == nil && m.Silence() < m.ShortenInTests(2*watchWait) {
 			backoff.Sleep(ctx, HeartbeatInterval)
 		}
 	})
@@ -146,8 +177,8 @@ func (m *Mirror) awaitVersion(ctx context.Context, version int64) error {
 	return m.Await(ctx, func(s *State) bool { return s.Version() >= version })
 }
 
-// Sync returns once the mirror reflects every change made before the call.
-func (m *Mirror) Sync(ctx context.Context) error {
+// Refresh returns once the mirror reflects every change made before the call.
+func (m *Mirror) Refresh(ctx context.Context) error {
 	info, err := m.client.ClusterInfo(ctx, "")
 	if err != nil {
 		return err
@@ -155,13 +186,23 @@ func (m *Mirror) Sync(ctx context.Context) error {
 	return m.awaitVersion(ctx, info.Version)
 }
 
-// Propose has a command applied, and returns its result once the mirror shows its effect. It repeats the command until
-// it has a definite outcome, so an error is a refusal unless ctx ended first.
+// Propose sends a command to the metastore, and returns its result once the mirror shows its effect. It repeats the
+// command until it has a definite outcome, so an error is a refusal unless ctx ended first.
 func (m *Mirror) Propose(ctx context.Context, command *metaapi.Command) (int64, error) {
 	return m.awaitOutcome(ctx, m.batcher.add(ctx, command))
 }
 
-// ProposeAll is Propose for commands that may share a Raft entry. Each succeeds or fails alone.
+// Submit is Propose for a caller that needs no outcome, and does not wait. The caller must bound how often it submits.
+func (m *Mirror) Submit(ctx context.Context, command *metaapi.Command) { m.batcher.add(ctx, command) }
+
+// SubmitLazily is Submit for a command that is not worth a round of Raft. It goes with the node's next command, or
+// after lazyTime.
+func (m *Mirror) SubmitLazily(ctx context.Context, command *metaapi.Command) {
+	m.batcher.addLazily(ctx, command)
+}
+
+// ProposeAll is Propose for commands that may share a Raft entry. The state machine accepts or refuses each alone. The
+// leader refuses a whole batch only for a command that the cluster's format lacks, or that no broker may give.
 func (m *Mirror) ProposeAll(ctx context.Context, commands []*metaapi.Command) []error {
 	proposed := make([]*proposal, len(commands))
 	for i, command := range commands {
@@ -185,113 +226,4 @@ func (m *Mirror) awaitOutcome(ctx context.Context, p *proposal) (int64, error) {
 		return 0, err
 	}
 	return p.value, p.err
-}
-
-const (
-	// batchSize bounds the commands in one Raft entry.
-	batchSize = 2048
-	// batchSpans bounds the spans of offsets that a batch's AdvanceQueue commands carry, so that it fits in a frame.
-	batchSpans = 16 << 10
-	// After a batch of busyBatch commands or more, others are likely to follow. So unless that batch was full, the
-	// batcher waits gatherTime for the next to grow. A round of Raft costs as much as hundreds of commands.
-	busyBatch  = 16
-	gatherTime = 25 * time.Millisecond
-)
-
-// A batcher sends a node's commands to the leader: those that gather during one round of Raft go together in the next.
-// Each has a caller waiting for it, which bounds the queue.
-type batcher struct {
-	wake wake.Signal
-
-	mu    sync.Mutex
-	queue []*proposal
-}
-
-type proposal struct {
-	command *metaapi.Command
-	// ctx is the caller's. The command is dropped once it ends.
-	ctx  context.Context
-	done chan struct{}
-
-	version int64
-	value   int64
-	err     error
-}
-
-func (b *batcher) add(ctx context.Context, command *metaapi.Command) *proposal {
-	p := &proposal{command: command, ctx: ctx, done: make(chan struct{})}
-	b.mu.Lock()
-	b.queue = append(b.queue, p)
-	b.mu.Unlock()
-	b.wake.Notify()
-	return p
-}
-
-// run proposes one batch at a time to the leader, until ctx ends.
-func (b *batcher) run(ctx context.Context, client *Client) {
-	for ctx.Err() == nil {
-		batch := b.refill(nil)
-		if len(batch) == 0 {
-			select {
-			case <-b.wake:
-			case <-ctx.Done():
-			}
-			continue
-		}
-		reply, err := Call(ctx, client, func(api *metaapi.MetastoreClient, cluster string) (*metaapi.Outcomes, error) {
-			// Call repeats this function during an outage, so each attempt brings the batch up to date. If every caller
-			// has given up, there is nothing to send and nobody to read the reply.
-			batch = b.refill(batch)
-			if len(batch) == 0 {
-				return nil, nil
-			}
-			commands := make([]*metaapi.Command, len(batch))
-			for i, p := range batch {
-				commands[i] = p.command
-			}
-			return api.Propose(ctx, cluster, commands)
-		})
-		for i, p := range batch {
-			p.err = err
-			if err == nil {
-				p.version, p.value = reply.Version, reply.Outcomes[i].Value
-				if refusal := reply.Outcomes[i].Refusal; refusal != nil {
-					p.err = refusal
-				}
-			}
-			close(p.done)
-		}
-		if busyBatch <= len(batch) && len(batch) < batchSize {
-			backoff.Sleep(ctx, gatherTime)
-		}
-	}
-}
-
-// refill tops a batch up from the queue. It drops what callers have given up on, so that an outage does not end in a
-// burst of stale commands.
-func (b *batcher) refill(batch []*proposal) []*proposal {
-	abandoned := func(p *proposal) bool { return p.ctx.Err() != nil }
-	batch = slices.DeleteFunc(batch, abandoned)
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.queue = slices.DeleteFunc(b.queue, abandoned)
-	n, spans := 0, 0
-	for _, p := range batch {
-		spans += p.spans()
-	}
-	for ; n < len(b.queue) && len(batch) < batchSize && spans < batchSpans; n++ {
-		batch = append(batch, b.queue[n])
-		spans += b.queue[n].spans()
-	}
-	b.queue = slices.Delete(b.queue, 0, n)
-	return batch
-}
-
-func (p *proposal) spans() (n int) {
-	if advance := p.command.AdvanceQueue; advance != nil {
-		for _, c := range advance.Changes {
-			n += len(c.Spans)
-		}
-	}
-	return n
 }

@@ -4,47 +4,67 @@ import (
 	"cmp"
 	"encoding/binary"
 	"iter"
-	"maps"
 	"math"
 	"slices"
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/xslices"
 )
 
 // DeadLetters is the partition number of a queue's cursor in its dead-letter topic, of which it reads partition 0.
 const DeadLetters = -1
 
 // Queue returns a queue, or nil.
-func (s *State) Queue(id int64) *metaapi.Queue { return s.queues[id] }
+func (s *State) Queue(id int64) *metaapi.Queue { return s.queuesByID[id] }
 
 // QueueNamed returns a queue, or nil.
-func (s *State) QueueNamed(name string) *metaapi.Queue { return s.queues[s.queueIDs[name]] }
+func (s *State) QueueNamed(name string) *metaapi.Queue { return s.queues.get(name) }
 
 // Queues returns the queues in order of name.
-func (s *State) Queues() []*metaapi.Queue { return byName(s.queues) }
+func (s *State) Queues() []*metaapi.Queue { return slices.Collect(s.queues.values()) }
 
-// QueueCount returns how many queues there are.
-func (s *State) QueueCount() int { return len(s.queues) }
+// QueuesFrom yields the queues in order of name, from a name on.
+func (s *State) QueuesFrom(name string) iter.Seq[*metaapi.Queue] { return s.queues.valuesFrom(name) }
+
+// QueuesOf returns the queues that read a topic or put their dead letters in it, in order of name.
+func (s *State) QueuesOf(topic int64) (queues []*metaapi.Queue) {
+	for _, id := range s.topicQueues[topic] {
+		queues = append(queues, s.Queue(id))
+	}
+	slices.SortFunc(queues, func(a, b *metaapi.Queue) int { return cmp.Compare(a.Name, b.Name) })
+	return queues
+}
+
+func queueCursorKey(queue int64, partition int32) cursorKey {
+	return cursorKey{queue, PartitionKey{Partition: partition}}
+}
+
+// A QueueCursor is a queue's place in a partition, or in its dead-letter topic.
+type QueueCursor struct {
+	Queue     int64
+	Partition int32
+	// Every offset below Offset is done. Later ones that no span covers are untried.
+	Offset int64
+	Spans  SpanList
+}
 
 // QueueCursor returns a queue's cursor in a partition, or nil.
-func (s *State) QueueCursor(queue int64, partition int32) *metaapi.QueueCursor {
-	return s.queueCursors[queue][partition]
+func (s *State) QueueCursor(queue int64, partition int32) *QueueCursor {
+	return s.queueCursors.get(queueCursorKey(queue, partition))
 }
 
 // QueueCursors returns a queue's cursors: first the one in its dead-letter topic, then one for each partition.
-func (s *State) QueueCursors(queue int64) []*metaapi.QueueCursor {
-	return slices.SortedFunc(maps.Values(s.queueCursors[queue]), func(a, b *metaapi.QueueCursor) int {
-		return cmp.Compare(a.Partition, b.Partition)
-	})
+func (r *records) QueueCursors(queue int64) []*QueueCursor {
+	return r.queueCursors.valuesBetween(cursorsOf(queue))
 }
 
 // QueueFloor returns the offset below which every queue is done with a partition.
 func (s *State) QueueFloor(key PartitionKey) int64 {
 	floor := int64(math.MaxInt64)
-	for _, q := range s.queues {
+	for _, q := range s.QueuesOf(key.Topic) {
 		if q.Topic == key.Topic {
 			floor = min(floor, s.QueueCursor(q.ID, key.Partition).Offset)
-		} else if key == (PartitionKey{Topic: q.DeadLetter}) {
+		} else if key.Partition == 0 {
 			floor = min(floor, s.QueueCursor(q.ID, DeadLetters).Offset)
 		}
 	}
@@ -52,80 +72,98 @@ func (s *State) QueueFloor(key PartitionKey) int64 {
 }
 
 func (s *State) putQueue(q *metaapi.Queue) {
-	if s.queues[q.ID] == nil {
-		s.queueIDs[q.Name] = q.ID
-		s.queueCursors[q.ID] = make(map[int32]*metaapi.QueueCursor)
-	}
-	s.queues[q.ID] = q
+	s.queues.put(q.Name, q)
+	s.queuesByID[q.ID] = q
+	s.indexQueue(q, true)
 }
 
 func (s *State) removeQueue(id int64) {
-	if q := s.queues[id]; q != nil {
-		delete(s.queueIDs, q.Name)
+	if q := s.queuesByID[id]; q != nil {
+		s.queues.remove(q.Name)
+		s.indexQueue(q, false)
 	}
-	delete(s.queues, id)
-	delete(s.queueCursors, id)
-	delete(s.queueReceipts, id)
+	delete(s.queuesByID, id)
+	s.queueCursors.removeRange(cursorsOf(id))
+	s.queueReceipts.remove(id)
 }
 
-// advanceQueue lays a change over a queue's cursor, and moves the cursor past the messages that are now done.
-func (s *State) advanceQueue(change *metaapi.QueueCursor) {
-	cursors := s.queueCursors[change.Queue]
-	old := cmp.Or(cursors[change.Partition], new(metaapi.QueueCursor))
-	c := &metaapi.QueueCursor{Queue: change.Queue, Partition: change.Partition, Offset: max(old.Offset, change.Offset)}
-	c.Spans = overlay(old.Spans, change.Spans, c.Offset)
-	if len(c.Spans) > 0 && c.Spans[0].First == c.Offset && c.Spans[0].State == metaapi.SpanState_DONE {
-		c.Offset, c.Spans = c.Spans[0].Limit, c.Spans[1:]
+func (s *State) indexQueue(q *metaapi.Queue, exists bool) {
+	for _, topic := range []int64{q.Topic, q.DeadLetter} {
+		if s.topicQueues[topic] = setMember(s.topicQueues[topic], q.ID, exists); len(s.topicQueues[topic]) == 0 {
+			delete(s.topicQueues, topic)
+		}
 	}
-	cursors[c.Partition] = c
 }
 
-// overlay merges two lists of spans from an offset on. Where they overlap, the upper one wins.
-func overlay(lower, upper []*metaapi.Span, from int64) []*metaapi.Span {
-	spans := make([]*metaapi.Span, 0, len(lower)+len(upper))
-	// add appends the part of a span that is not yet covered, up to a limit.
-	add := func(span *metaapi.Span, limit int64) {
-		first := max(span.First, from)
-		if first >= limit {
-			return
-		}
-		from = limit
-		// An untried offset is stored as having no span, so this one only erases what lies under it.
-		if span.State == metaapi.SpanState_UNTRIED {
-			return
-		}
-		if first != span.First || limit != span.Limit {
-			span = new(*span)
-			span.First, span.Limit = first, limit
-		}
-		if last := len(spans) - 1; last >= 0 && Continues(spans[last], span) {
-			spans[last] = new(*spans[last])
-			spans[last].Limit = limit
-			return
-		}
-		spans = append(spans, span)
+// SpanAt returns the span that has an offset, cut down to that offset.
+func (c *QueueCursor) SpanAt(offset int64) Span {
+	at := Span{State: Untried}
+	if offset < c.Offset {
+		at.State = Done
 	}
-	for _, top := range upper {
-		for len(lower) > 0 && lower[0].Limit <= top.First {
-			add(lower[0], lower[0].Limit)
-			lower = lower[1:]
+	for span := range c.Spans.From(offset) {
+		if span.First <= offset {
+			at = span
 		}
-		if len(lower) > 0 {
-			add(lower[0], top.First)
-		}
-		add(top, top.Limit)
+		break
 	}
-	for _, span := range lower {
-		add(span, span.Limit)
-	}
-	return spans
+	at.First, at.Limit = offset, offset+1
+	return at
 }
 
-// Continues reports whether one span can be joined to the end of another.
-func Continues(before, after *metaapi.Span) bool {
-	joined := *after
-	joined.First, joined.Limit = before.First, before.Limit
-	return before.Limit == after.First && joined == *before
+// ParkedFrom returns the offset from which each parked key's messages wait. They do so although
+// their spans say that they are done.
+func (c *QueueCursor) ParkedFrom() map[KeyHash]int64 {
+	parked := make(map[KeyHash]int64)
+	for span := range c.Spans.From(0) {
+		if span.State == Parked {
+			parked[span.Key] = max(span.First, span.PurgedTo)
+		}
+	}
+	return parked
+}
+
+// mergeQueueCursor lays a change over a queue's cursor, and moves the cursor past the messages that are now done.
+func (s *State) mergeQueueCursor(change *metaapi.QueueCursor) {
+	c := QueueCursor{Queue: change.Queue, Partition: change.Partition}
+	if old := s.QueueCursor(c.Queue, c.Partition); old != nil {
+		c = *old
+	}
+	spans, _ := SpansOf(change) // The state machine has checked them.
+	c.Offset = max(c.Offset, change.Offset)
+	c.Spans = c.Spans.Overlay(spans)
+	for span := range c.Spans.From(c.Offset) {
+		if span.First <= c.Offset && span.State == Done {
+			c.Offset = span.Limit
+		}
+		break
+	}
+	c.Spans = c.Spans.Cut(c.Offset)
+	s.queueCursors.put(queueCursorKey(c.Queue, c.Partition), &c)
+}
+
+// blocksPerChange bounds each change of a snapshot.
+const blocksPerChange = 32
+
+// changes returns the changes that make a cursor, in a cluster of a format. From format 2 on, they share its blocks.
+func (c *QueueCursor) changes(format int32) (changes []*metaapi.Change) {
+	add := func(blocks []*spanBlock) {
+		change := &metaapi.QueueCursor{Queue: c.Queue, Partition: c.Partition}
+		if format < 2 {
+			change = CursorChange(c.Queue, c.Partition, slices.Collect(SpanList{blocks}.From(0)), format)
+		} else {
+			change.Blocks = xslices.Map(blocks, func(b *spanBlock) []byte { return b.data })
+		}
+		change.Offset = c.Offset
+		changes = append(changes, &metaapi.Change{QueueCursor: change})
+	}
+	for blocks := range slices.Chunk(c.Spans.blocks, blocksPerChange) {
+		add(blocks)
+	}
+	if changes == nil {
+		add(nil)
+	}
+	return changes
 }
 
 // A queue's receipt records that the queue has applied one kind of settlement, such as an ack, to some jobs of one
@@ -170,25 +208,25 @@ func UnpackQueueReceipts(packed []byte) iter.Seq2[QueueReceiptKey, uint64] {
 
 // QueueReceipts returns a queue's packed receipts, oldest first.
 func (s *State) QueueReceipts(queue int64) []byte {
-	if r := s.queueReceipts[queue]; r != nil {
+	if r := s.queueReceipts.get(queue); r != nil {
 		return slices.Clip(r.Packed)
 	}
 	return nil
 }
 
-// addQueueReceipts appends in place. That changes no record that has been returned, since each ends before the new
-// bytes.
+// addQueueReceipts appends in place. Records that were returned earlier do not change, since their slices end before
+// the new bytes.
 func (s *State) addQueueReceipts(change *metaapi.QueueReceipts) {
 	var packed []byte
-	if old := s.queueReceipts[change.Queue]; old != nil {
+	if old := s.queueReceipts.get(change.Queue); old != nil {
 		packed = old.Packed
 	}
 	packed = append(packed, change.Packed...)
 	packed = packed[max(len(packed)-int(change.Keep)*QueueReceiptBytes, 0):]
-	s.queueReceipts[change.Queue] = &metaapi.QueueReceipts{Queue: change.Queue, Packed: packed, Keep: change.Keep}
+	s.queueReceipts.put(change.Queue, &metaapi.QueueReceipts{Queue: change.Queue, Packed: packed, Keep: change.Keep})
 }
 
-// A Hold is what one queue keeps of a topic past that topic's retention by age.
+// A Hold is the data that a topic keeps past its retention time because one queue has not finished with it.
 type Hold struct {
 	Queue, Topic string
 	// Bytes is the size of the ledgers that would otherwise be gone, in one replica.
@@ -214,16 +252,28 @@ func (s *State) Holds(now int64, of func(*metaapi.Topic) bool) (holds []Hold) {
 	return holds
 }
 
+// HeldBytes returns one partition's share of a queue's Hold. It is 0 if the queue does not read the partition.
+func (s *State) HeldBytes(queue int64, key PartitionKey, now int64) int64 {
+	switch q := s.Queue(queue); {
+	case q != nil && q.Topic == key.Topic:
+		return s.expiredBytes(s.Topic(key.Topic), key.Partition, s.QueueCursor(queue, key.Partition), now)
+	case q != nil && key == PartitionKey{Topic: q.DeadLetter}:
+		return s.expiredBytes(s.Topic(key.Topic), 0, s.QueueCursor(queue, DeadLetters), now)
+	}
+	return 0
+}
+
 // expiredBytes returns the size of a partition's expired ledgers that a cursor has yet to pass.
-func (s *State) expiredBytes(topic *metaapi.Topic, id int32, cursor *metaapi.QueueCursor, now int64) (bytes int64) {
+func (s *State) expiredBytes(topic *metaapi.Topic, id int32, cursor *QueueCursor, now int64) (bytes int64) {
 	if topic.RetentionMs == 0 {
 		return 0
 	}
-	for _, l := range s.Chain(PartitionKey{topic.ID, id}) {
-		if l.State != metaapi.LedgerState_CLOSED {
-			break
-		}
-		if e := l.Extent; e.EndOffset > max(e.FirstOffset, cursor.Offset) && e.LastTime < now-topic.RetentionMs {
+	for l := range s.ClosedPrefix(PartitionKey{topic.ID, id}) {
+		switch e := l.Extent; {
+		case e.FirstOffset == e.EndOffset:
+		case e.LastTime >= now-topic.RetentionMs:
+			return bytes
+		case e.EndOffset > cursor.Offset:
 			bytes += e.Bytes
 		}
 	}

@@ -109,6 +109,14 @@ func Gaps(p *metaapi.Partition, chain []*metaapi.Ledger) (gaps []Gap) {
 	return gaps
 }
 
+// CleaningOf returns a copy of a partition's record of rewrites. It is blank if there is none, or no partition.
+func CleaningOf(p *metaapi.Partition) metaapi.Cleaning {
+	if p == nil || p.Cleaning == nil {
+		return metaapi.Cleaning{}
+	}
+	return *p.Cleaning
+}
+
 // MemberOf returns a group's member, or nil.
 func MemberOf(g *metaapi.Group, id string) *metaapi.GroupMember {
 	for _, m := range g.Members {
@@ -118,6 +126,9 @@ func MemberOf(g *metaapi.Group, id string) *metaapi.GroupMember {
 	}
 	return nil
 }
+
+// HasKafkaMembers reports whether a group has members that are Kafka clients. It then has no others.
+func HasKafkaMembers(g *metaapi.Group) bool { return len(g.Members) > 0 && g.Members[0].Kafka != nil }
 
 // Subscriptions returns the topics that a group's members read, in order. For a group without members it returns those
 // of its last member, or none if they are not known.
@@ -140,8 +151,8 @@ func CountSkipped(c *metaapi.Cursor, start, to int64, lost []*metaapi.Range) (co
 	if from < 0 && c.Origin != nil {
 		from = *c.Origin
 	}
-	// A member that is told that messages have expired goes straight to the start. One that commits short of the start had
-	// fetched those messages in time.
+	// A member that is told that messages have expired goes straight to the start. A member that commits below the start
+	// fetched its messages before they expired, and so has skipped none.
 	if 0 <= from && from < start && start <= to {
 		count = start - from
 	}
@@ -151,9 +162,15 @@ func CountSkipped(c *metaapi.Cursor, start, to int64, lost []*metaapi.Range) (co
 	return count
 }
 
-// Issued reports whether this metadata has issued an id. A ledger with such an id can be missing only because it was
-// removed, unlike one that was opened after the backup that the metadata comes from.
+// Issued reports whether a ledger that this metadata lacks was issued by it, and so has been removed. Otherwise the
+// ledger is newer than the metadata, or than the backup that the metadata comes from. A removal issues a later number,
+// so the latest number is never that of a removed ledger.
 func Issued(c *metaapi.Cluster, id int64) bool {
 	abandoned := func(r *metaapi.Range) bool { return r.First <= id && id < r.Limit }
 	return id < c.Sequence && !slices.ContainsFunc(c.Abandoned, abandoned)
+}
+
+// TakesPartitions reports whether a node, which may be nil, is a broker that may be given partitions.
+func TakesPartitions(n *metaapi.Node) bool {
+	return n != nil && n.Role == metaapi.Role_BROKER && n.Live && !n.Leaving && !n.Draining
 }

@@ -12,6 +12,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/limits"
@@ -32,7 +33,10 @@ type PartitionKey struct {
 
 // Compare orders keys by topic, then partition.
 func (k PartitionKey) Compare(other PartitionKey) int {
-	return cmp.Or(cmp.Compare(k.Topic, other.Topic), cmp.Compare(k.Partition, other.Partition))
+	if k.Topic != other.Topic {
+		return cmp.Compare(k.Topic, other.Topic)
+	}
+	return cmp.Compare(k.Partition, other.Partition)
 }
 
 // KeyOf returns a partition's key.
@@ -41,56 +45,113 @@ func KeyOf(p *metaapi.Partition) PartitionKey { return PartitionKey{p.Topic, p.I
 // CursorKey returns the key of a cursor's partition.
 func CursorKey(c *metaapi.Cursor) PartitionKey { return PartitionKey{c.Topic, c.Partition} }
 
-// State is the metadata at one version. It is not safe for concurrent use. The records that it returns are shared and
-// never change, so they may be kept.
-type State struct {
-	version       int64
-	cluster       *metaapi.Cluster
-	nodes         map[string]*metaapi.Node
-	topics        map[int64]*metaapi.Topic
-	topicsByName  map[string]*metaapi.Topic
-	partitions    map[PartitionKey]*metaapi.Partition
-	ledgers       map[int64]*metaapi.Ledger
-	chains        map[PartitionKey][]int64
-	tombstones    map[string]map[int64]*metaapi.Tombstone
-	groups        map[int64]*metaapi.Group
-	groupIDs      map[string]int64
-	cursors       map[int64]map[PartitionKey]*metaapi.Cursor
-	tokens        map[string]*metaapi.Token
-	queues        map[int64]*metaapi.Queue
-	queueIDs      map[string]int64
-	queueCursors  map[int64]map[int32]*metaapi.QueueCursor
-	queueReceipts map[int64]*metaapi.QueueReceipts
+// records holds all of the metadata. Whatever can be large is in a table, so that a Snapshot can share it.
+type records struct {
+	version int64
+	cluster *metaapi.Cluster
+	nodes   map[string]*metaapi.Node
+	tokens  map[string]*metaapi.Token
+	// Topics, groups and queues are keyed by name.
+	topics        table[string, *metaapi.Topic]
+	partitions    table[PartitionKey, *metaapi.Partition]
+	ledgers       table[int64, packedLedger]
+	bookies       bookieList
+	tombstones    table[tombstoneKey, *metaapi.Tombstone]
+	groups        table[string, *metaapi.Group]
+	cursors       table[cursorKey, *metaapi.Cursor]
+	queues        table[string, *metaapi.Queue]
+	queueCursors  table[cursorKey, *QueueCursor]
+	queueReceipts table[int64, *metaapi.QueueReceipts]
 	receipts      []*metaapi.Receipt
+	transactors   table[string, *metaapi.Transactor]
+	participants  table[participantKey, *metaapi.Participant]
+}
+
+// State is the metadata at one version. Any number of goroutines may read it while none merges. The records that it
+// returns never change, so they may be kept.
+type State struct {
+	records
+	// cloning orders the snapshots that readers take.
+	cloning *sync.Mutex
+
+	// The rest is worked out from the records as they are merged, so that no question needs a pass over all of them.
+	topicsByID  map[int64]*metaapi.Topic
+	groupsByID  map[int64]*metaapi.Group
+	queuesByID  map[int64]*metaapi.Queue
+	topicQueues map[int64][]int64
+	chains      map[PartitionKey]chain
+	staleChains []PartitionKey
+	placements  map[string]*Placement
+	usage       map[string]Usage
+	totals      Totals
+	// The transactors are also kept by number, the idle ones apart from the open ones, and the participants by
+	// transaction.
+	idleTransactors, openTransactors table[int64, *metaapi.Transactor]
+	participantsByNumber             table[participantKey, *metaapi.Participant]
+	// These count partitions, groups and tombstones, by the id of their node.
+	owned, coordinated, tombstoneCounts map[string]int32
 }
 
 // NewState returns the empty metadata of a cluster that does not exist yet.
 func NewState() *State {
 	return &State{
-		cluster:       &metaapi.Cluster{},
-		nodes:         make(map[string]*metaapi.Node),
-		topics:        make(map[int64]*metaapi.Topic),
-		topicsByName:  make(map[string]*metaapi.Topic),
-		partitions:    make(map[PartitionKey]*metaapi.Partition),
-		ledgers:       make(map[int64]*metaapi.Ledger),
-		chains:        make(map[PartitionKey][]int64),
-		tombstones:    make(map[string]map[int64]*metaapi.Tombstone),
-		groups:        make(map[int64]*metaapi.Group),
-		groupIDs:      make(map[string]int64),
-		cursors:       make(map[int64]map[PartitionKey]*metaapi.Cursor),
-		tokens:        make(map[string]*metaapi.Token),
-		queues:        make(map[int64]*metaapi.Queue),
-		queueIDs:      make(map[string]int64),
-		queueCursors:  make(map[int64]map[int32]*metaapi.QueueCursor),
-		queueReceipts: make(map[int64]*metaapi.QueueReceipts),
+		records: records{
+			cluster:       &metaapi.Cluster{},
+			nodes:         make(map[string]*metaapi.Node),
+			tokens:        make(map[string]*metaapi.Token),
+			topics:        newTable[string, *metaapi.Topic](strings.Compare),
+			partitions:    newTable[PartitionKey, *metaapi.Partition](PartitionKey.Compare),
+			ledgers:       newTable[int64, packedLedger](cmp.Compare),
+			tombstones:    newTable[tombstoneKey, *metaapi.Tombstone](tombstoneKey.compare),
+			groups:        newTable[string, *metaapi.Group](strings.Compare),
+			cursors:       newTable[cursorKey, *metaapi.Cursor](cursorKey.compare),
+			queues:        newTable[string, *metaapi.Queue](strings.Compare),
+			queueCursors:  newTable[cursorKey, *QueueCursor](cursorKey.compare),
+			queueReceipts: newTable[int64, *metaapi.QueueReceipts](cmp.Compare),
+			transactors:   newTable[string, *metaapi.Transactor](strings.Compare),
+			participants:  newTable[participantKey, *metaapi.Participant](participantKey.byPartition),
+		},
+		cloning:         new(sync.Mutex),
+		topicsByID:      make(map[int64]*metaapi.Topic),
+		groupsByID:      make(map[int64]*metaapi.Group),
+		queuesByID:      make(map[int64]*metaapi.Queue),
+		topicQueues:     make(map[int64][]int64),
+		chains:          make(map[PartitionKey]chain),
+		placements:      make(map[string]*Placement),
+		usage:           make(map[string]Usage),
+		owned:           make(map[string]int32),
+		coordinated:     make(map[string]int32),
+		tombstoneCounts: make(map[string]int32),
+
+		idleTransactors:      newTable[int64, *metaapi.Transactor](cmp.Compare),
+		openTransactors:      newTable[int64, *metaapi.Transactor](cmp.Compare),
+		participantsByNumber: newTable[participantKey, *metaapi.Participant](participantKey.byNumber),
 	}
 }
 
+// Totals counts what the metadata holds.
+type Totals struct {
+	Topics, Ledgers, Tombstones, Gaps, Groups, Members, Queues, Transactors, OpenTransactions int
+	// Partitions includes those that a resize has removed, and Writable does not. Moving ones have a next owner.
+	Partitions, Writable, Moving int
+	// Cursors counts those of groups and of queues.
+	Cursors int
+}
+
+// Totals returns the counts of the whole cluster.
+func (s *State) Totals() Totals {
+	t := s.totals
+	t.Topics, t.Partitions, t.Groups, t.Queues = s.topics.len(), s.partitions.len(), s.groups.len(), s.queues.len()
+	t.Ledgers, t.Tombstones, t.Cursors = s.ledgers.len(), s.tombstones.len(), s.cursors.len()+s.queueCursors.len()
+	t.Transactors, t.OpenTransactions = s.transactors.len(), s.openTransactors.len()
+	return t
+}
+
 // Version returns the version of the last update.
-func (s *State) Version() int64 { return s.version }
+func (r *records) Version() int64 { return r.version }
 
 // Cluster returns the cluster's record, which is blank until the first leader has given it an id.
-func (s *State) Cluster() *metaapi.Cluster { return s.cluster }
+func (r *records) Cluster() *metaapi.Cluster { return r.cluster }
 
 // Node returns a node, or nil.
 func (s *State) Node(id string) *metaapi.Node { return s.nodes[id] }
@@ -113,70 +174,36 @@ func (s *State) AllNodes() []*metaapi.Node {
 }
 
 // Topic returns a topic, or nil.
-func (s *State) Topic(id int64) *metaapi.Topic { return s.topics[id] }
+func (s *State) Topic(id int64) *metaapi.Topic { return s.topicsByID[id] }
 
 // TopicNamed returns a topic, or nil.
-func (s *State) TopicNamed(name string) *metaapi.Topic { return s.topicsByName[name] }
+func (s *State) TopicNamed(name string) *metaapi.Topic { return s.topics.get(name) }
 
 // Topics returns the topics in order of name.
-func (s *State) Topics() []*metaapi.Topic { return byName(s.topics) }
+func (s *State) Topics() []*metaapi.Topic { return slices.Collect(s.topics.values()) }
 
-func byName[R interface{ GetName() string }](records map[int64]R) []R {
-	return slices.SortedFunc(maps.Values(records), func(a, b R) int { return strings.Compare(a.GetName(), b.GetName()) })
-}
+// TopicsFrom yields the topics in order of name, from a name on.
+func (s *State) TopicsFrom(name string) iter.Seq[*metaapi.Topic] { return s.topics.valuesFrom(name) }
 
 // Partition returns a partition, or nil.
-func (s *State) Partition(key PartitionKey) *metaapi.Partition { return s.partitions[key] }
+func (s *State) Partition(key PartitionKey) *metaapi.Partition { return s.partitions.get(key) }
 
-// Partitions yields every partition, in no order.
-func (s *State) Partitions() iter.Seq[*metaapi.Partition] { return maps.Values(s.partitions) }
+// Partitions yields every partition, in order of key.
+func (s *State) Partitions() iter.Seq[*metaapi.Partition] { return s.partitions.values() }
 
-// Ledger returns a ledger, or nil.
-func (s *State) Ledger(id int64) *metaapi.Ledger { return s.ledgers[id] }
-
-// Ledgers yields every ledger, in no order.
-func (s *State) Ledgers() iter.Seq[*metaapi.Ledger] { return maps.Values(s.ledgers) }
-
-// Chain returns a partition's ledgers, oldest first.
-func (s *State) Chain(key PartitionKey) []*metaapi.Ledger {
-	chain := make([]*metaapi.Ledger, len(s.chains[key]))
-	for i, id := range s.chains[key] {
-		chain[i] = s.ledgers[id]
-	}
-	return chain
+// PartitionsOf returns a topic's partitions in order, including those that a resize has removed.
+func (s *State) PartitionsOf(topic int64) []*metaapi.Partition {
+	return s.partitions.valuesBetween(PartitionKey{Topic: topic}, PartitionKey{Topic: topic + 1})
 }
 
-// Tombstone returns a bookie's tombstone for a ledger, or nil.
-func (s *State) Tombstone(bookie string, ledger int64) *metaapi.Tombstone {
-	return s.tombstones[bookie][ledger]
+// IsOrphan reports whether a partition's owner is dead or gone. A partition that has no owner is not an orphan.
+func (s *State) IsOrphan(p *metaapi.Partition) bool {
+	owner := s.nodes[p.Owner]
+	return p.Owner != "" && (owner == nil || !owner.Live)
 }
 
-// Tombstones yields a bookie's tombstones, in no order.
-func (s *State) Tombstones(bookie string) iter.Seq[*metaapi.Tombstone] {
-	return maps.Values(s.tombstones[bookie])
-}
-
-// TombstoneCount returns how many tombstones a bookie has.
-func (s *State) TombstoneCount(bookie string) int { return len(s.tombstones[bookie]) }
-
-// Group returns a group, or nil.
-func (s *State) Group(id int64) *metaapi.Group { return s.groups[id] }
-
-// GroupNamed returns a group, or nil.
-func (s *State) GroupNamed(name string) *metaapi.Group { return s.groups[s.groupIDs[name]] }
-
-// Groups returns the groups in order of name.
-func (s *State) Groups() []*metaapi.Group { return byName(s.groups) }
-
-// Cursor returns a group's cursor in a partition, or nil.
-func (s *State) Cursor(group int64, key PartitionKey) *metaapi.Cursor { return s.cursors[group][key] }
-
-// Cursors returns a group's cursors, in order of topic id and partition.
-func (s *State) Cursors(group int64) []*metaapi.Cursor {
-	return slices.SortedFunc(maps.Values(s.cursors[group]), func(a, b *metaapi.Cursor) int {
-		return CursorKey(a).Compare(CursorKey(b))
-	})
-}
+// Owned returns how many partitions a broker owns.
+func (s *State) Owned(broker string) int { return int(s.owned[broker]) }
 
 // Token returns the token that has a hash, in hexadecimal, or nil. It may be revoked.
 func (s *State) Token(hash string) *metaapi.Token { return s.tokens[hash] }
@@ -192,8 +219,8 @@ func (s *State) TokenNamed(name string) (latest *metaapi.Token) {
 }
 
 // Tokens returns the tokens in order of name, then of id, then of hash.
-func (s *State) Tokens() []*metaapi.Token {
-	return slices.SortedFunc(maps.Values(s.tokens), func(a, b *metaapi.Token) int {
+func (r *records) Tokens() []*metaapi.Token {
+	return slices.SortedFunc(maps.Values(r.tokens), func(a, b *metaapi.Token) int {
 		return cmp.Or(strings.Compare(a.Name, b.Name), cmp.Compare(a.ID, b.ID), strings.Compare(a.Hash, b.Hash))
 	})
 }
@@ -208,50 +235,6 @@ func (s *State) RevokedHashes() (hashes []string) {
 	return hashes
 }
 
-// Export returns the full update that makes this state. Equal states give equal updates.
-func (s *State) Export() *metaapi.Update {
-	changes := []*metaapi.Change{{Cluster: s.cluster}}
-	for _, id := range slices.Sorted(maps.Keys(s.nodes)) {
-		changes = append(changes, &metaapi.Change{Node: s.nodes[id]})
-	}
-	for _, t := range s.Topics() {
-		changes = append(changes, &metaapi.Change{Topic: t})
-	}
-	for _, key := range slices.SortedFunc(maps.Keys(s.partitions), PartitionKey.Compare) {
-		changes = append(changes, &metaapi.Change{Partition: s.partitions[key]})
-	}
-	for _, id := range slices.Sorted(maps.Keys(s.ledgers)) {
-		changes = append(changes, &metaapi.Change{Ledger: s.ledgers[id]})
-	}
-	for _, bookie := range slices.Sorted(maps.Keys(s.tombstones)) {
-		for _, ledger := range slices.Sorted(maps.Keys(s.tombstones[bookie])) {
-			changes = append(changes, &metaapi.Change{Tombstone: s.tombstones[bookie][ledger]})
-		}
-	}
-	for _, g := range s.Groups() {
-		changes = append(changes, &metaapi.Change{Group: g})
-		for _, c := range s.Cursors(g.ID) {
-			changes = append(changes, &metaapi.Change{Cursor: c})
-		}
-	}
-	for _, q := range s.Queues() {
-		changes = append(changes, &metaapi.Change{Queue: q})
-		for _, c := range s.QueueCursors(q.ID) {
-			changes = append(changes, &metaapi.Change{QueueCursor: c})
-		}
-		if r := s.queueReceipts[q.ID]; r != nil {
-			changes = append(changes, &metaapi.Change{QueueReceipts: r})
-		}
-	}
-	for _, t := range s.Tokens() {
-		changes = append(changes, &metaapi.Change{Token: t})
-	}
-	for _, r := range s.receipts {
-		changes = append(changes, &metaapi.Change{Receipt: r})
-	}
-	return &metaapi.Update{Version: s.version, Full: true, Changes: changes}
-}
-
 // Merge applies an update. The state keeps the update's records.
 func (s *State) Merge(update *metaapi.Update) {
 	if update.Full {
@@ -261,6 +244,9 @@ func (s *State) Merge(update *metaapi.Update) {
 		s.merge(change)
 	}
 	s.version = update.Version
+	if !update.More {
+		s.recountGaps()
+	}
 }
 
 func (s *State) merge(c *metaapi.Change) {
@@ -270,28 +256,40 @@ func (s *State) merge(c *metaapi.Change) {
 	case c.Node != nil:
 		s.nodes[c.Node.ID] = c.Node
 	case c.Topic != nil:
-		s.topics[c.Topic.ID] = c.Topic
-		s.topicsByName[c.Topic.Name] = c.Topic
+		s.putTopic(c.Topic)
 	case c.Partition != nil:
-		s.partitions[KeyOf(c.Partition)] = c.Partition
+		s.countPartition(s.partitions.put(KeyOf(c.Partition), c.Partition), -1)
+		s.countPartition(c.Partition, 1)
 	case c.Ledger != nil:
-		s.putLedger(c.Ledger)
+		s.putLedger(c.Ledger, s.bookies.pack(c.Ledger))
+	case c.PackedLedgers != nil:
+		s.putPackedLedgers(c.PackedLedgers)
 	case c.Tombstone != nil:
 		s.putTombstone(c.Tombstone)
 	case c.Group != nil:
-		s.putGroup(c.Group)
+		s.putGroup(detached(c.Group))
+	case c.MemberChange != nil:
+		s.changeMember(c.MemberChange)
 	case c.Cursor != nil:
-		s.cursors[c.Cursor.Group][CursorKey(c.Cursor)] = c.Cursor
+		s.cursors.put(cursorKey{c.Cursor.Group, CursorKey(c.Cursor)}, c.Cursor)
 	case c.Token != nil:
 		s.tokens[c.Token.Hash] = c.Token
 	case c.Queue != nil:
 		s.putQueue(c.Queue)
 	case c.QueueCursor != nil:
-		s.advanceQueue(c.QueueCursor)
+		s.mergeQueueCursor(c.QueueCursor)
 	case c.Receipt != nil:
 		s.putReceipt(c.Receipt)
+	case c.Transactor != nil:
+		s.putTransactor(c.Transactor)
+	case c.Participant != nil:
+		s.putParticipant(c.Participant)
+	case c.RemovedTransactor != nil:
+		s.removeTransactor(*c.RemovedTransactor)
+	case c.RemovedParticipant != nil:
+		s.removeParticipant(c.RemovedParticipant)
 	case c.RemovedCursors != nil:
-		s.removeCursors(c.RemovedCursors.Group, c.RemovedCursors.Topic)
+		s.cursors.removeRange(cursorsIn(c.RemovedCursors.Group, c.RemovedCursors.Topic))
 	case c.QueueReceipts != nil:
 		s.addQueueReceipts(c.QueueReceipts)
 	case c.RemovedQueue != nil:
@@ -309,73 +307,42 @@ func (s *State) merge(c *metaapi.Change) {
 	}
 }
 
+func (s *State) putTopic(t *metaapi.Topic) {
+	if old := s.topics.put(t.Name, t); old != nil {
+		s.totals.Writable -= int(old.Partitions)
+	}
+	s.totals.Writable += int(t.Partitions)
+	s.topicsByID[t.ID] = t
+}
+
 func (s *State) removeTopic(id int64) {
-	topic := s.topics[id]
+	topic := s.topicsByID[id]
 	if topic == nil {
 		return
 	}
-	for p := range topic.Width {
-		delete(s.partitions, PartitionKey{id, p})
+	for _, p := range s.PartitionsOf(id) {
+		s.countPartition(s.partitions.remove(KeyOf(p)), -1)
+		for _, participant := range s.Participants(KeyOf(p)) {
+			s.removeParticipant(participant)
+		}
 	}
-	for group := range s.cursors {
-		s.removeCursors(group, id)
+	for group := range s.groupsByID {
+		s.cursors.removeRange(cursorsIn(group, id))
 	}
-	delete(s.topicsByName, topic.Name)
-	delete(s.topics, id)
+	s.totals.Writable -= int(topic.Partitions)
+	s.topics.remove(topic.Name)
+	delete(s.topicsByID, id)
 }
 
-func (s *State) removeCursors(group, topic int64) {
-	maps.DeleteFunc(s.cursors[group], func(key PartitionKey, _ *metaapi.Cursor) bool { return key.Topic == topic })
-}
-
-func (s *State) putLedger(l *metaapi.Ledger) {
-	key := PartitionKey{l.Topic, l.Partition}
-	if i, found := slices.BinarySearch(s.chains[key], l.ID); !found {
-		s.chains[key] = slices.Insert(s.chains[key], i, l.ID)
-	}
-	s.ledgers[l.ID] = l
-}
-
-func (s *State) removeLedger(id int64) {
-	l := s.ledgers[id]
-	if l == nil {
+// countPartition adds a partition, which may be nil, to the totals. With a sign of -1 it takes the partition off.
+func (s *State) countPartition(p *metaapi.Partition, sign int32) {
+	if p == nil {
 		return
 	}
-	key := PartitionKey{l.Topic, l.Partition}
-	i, _ := slices.BinarySearch(s.chains[key], id)
-	s.chains[key] = slices.Delete(s.chains[key], i, i+1)
-	if len(s.chains[key]) == 0 {
-		delete(s.chains, key)
+	addCount(s.owned, p.Owner, sign)
+	if p.NextOwner != "" {
+		s.totals.Moving += int(sign)
 	}
-	delete(s.ledgers, id)
-}
-
-func (s *State) putTombstone(t *metaapi.Tombstone) {
-	if s.tombstones[t.Bookie] == nil {
-		s.tombstones[t.Bookie] = make(map[int64]*metaapi.Tombstone)
-	}
-	s.tombstones[t.Bookie][t.Ledger] = t
-}
-
-func (s *State) removeTombstone(t *metaapi.Tombstone) {
-	delete(s.tombstones[t.Bookie], t.Ledger)
-	if len(s.tombstones[t.Bookie]) == 0 {
-		delete(s.tombstones, t.Bookie)
-	}
-}
-
-func (s *State) putGroup(g *metaapi.Group) {
-	if s.groups[g.ID] == nil {
-		s.groupIDs[g.Name] = g.ID
-		s.cursors[g.ID] = make(map[PartitionKey]*metaapi.Cursor)
-	}
-	s.groups[g.ID] = g
-}
-
-func (s *State) removeGroup(id int64) {
-	if g := s.groups[id]; g != nil {
-		delete(s.groupIDs, g.Name)
-	}
-	delete(s.groups, id)
-	delete(s.cursors, id)
+	// A partition's gaps depend on its offsets too.
+	s.editChain(KeyOf(p), func(*chain) {})
 }

@@ -3,8 +3,6 @@ package netserve
 import (
 	"sync"
 	"time"
-
-	"github.com/quire-mq/quire/internal/limits"
 )
 
 const (
@@ -17,15 +15,19 @@ const (
 	EvictableAfter = 10 * time.Second
 	// firstRequestGrace is how long a new connection is evicted only after those that are unused.
 	firstRequestGrace = time.Second
+	// reservedDescriptors is how many descriptors are left for the process's files and its own calls.
+	reservedDescriptors = 4096
+	// evictionSample is how many connections are compared to choose one to evict, if that finds one that is unused.
+	evictionSample = 1024
 )
 
 // A capacity is how many connections may be open, and how many of those may have a slot and so make requests.
 type capacity struct{ open, slots int }
 
-// capacityFor gives connections at most half of the process's descriptors, which leaves the rest for its files and
-// its own calls. There are always enough slots for one client.
-func capacityFor(maxConnections int) capacity {
-	open := min(maxConnections+SpareConnections, limits.Descriptors()/2)
+// capacityFor leaves the process reservedDescriptors, or half of its descriptors if that is fewer. There are always
+// enough slots for one client.
+func capacityFor(maxConnections, descriptors int) capacity {
+	open := min(maxConnections+SpareConnections, max(descriptors-reservedDescriptors, descriptors/2))
 	slots := min(maxConnections, open-min(SpareConnections, open/4))
 	return capacity{open: open, slots: max(slots, clientConns{data: 1}.slots())}
 }
@@ -37,6 +39,8 @@ type limiter struct {
 
 	mu    sync.Mutex
 	conns map[*Conn]struct{}
+	// evictable leaves out the connections that keep their slots for good, so that a search need not pass over them.
+	evictable map[*Conn]struct{}
 	// usedSlots counts the slots that are given out or reserved.
 	usedSlots int
 	clients   map[int64]clientConns
@@ -55,7 +59,10 @@ func (c clientConns) slots() int {
 }
 
 func newLimiter(capacity func() capacity) *limiter {
-	return &limiter{capacity: capacity, conns: make(map[*Conn]struct{}), clients: make(map[int64]clientConns)}
+	return &limiter{
+		capacity: capacity, conns: make(map[*Conn]struct{}), evictable: make(map[*Conn]struct{}),
+		clients: make(map[int64]clientConns),
+	}
 }
 
 // add counts a connection as open. It reports false if too many are, and none can be evicted.
@@ -66,7 +73,7 @@ func (l *limiter) add(c *Conn) bool {
 	if len(l.conns) >= open && !l.evict(func(*Conn) bool { return true }) {
 		return false
 	}
-	l.conns[c] = struct{}{}
+	l.conns[c], l.evictable[c] = struct{}{}, struct{}{}
 	return true
 }
 
@@ -86,6 +93,10 @@ func (l *limiter) acquireSlot(c *Conn) bool {
 	if fits {
 		l.account(c, 1)
 	}
+	// A client that has given its id keeps its slots, since it needs all of its connections and uses some seldom.
+	if fits && c.clientID != 0 {
+		delete(l.evictable, c)
+	}
 	c.hasSlot.Store(fits)
 	c.refused.Store(!fits)
 	return fits
@@ -102,6 +113,7 @@ func (l *limiter) removeLocked(c *Conn) {
 		l.account(c, -1)
 	}
 	delete(l.conns, c)
+	delete(l.evictable, c)
 }
 
 func (l *limiter) count() int {
@@ -136,15 +148,20 @@ func (l *limiter) slotChange(c *Conn, delta int) (after clientConns, slots int) 
 	return after, after.slots() - before.slots()
 }
 
-// evict closes whichever candidate has been unused for longest, and reports whether any could be closed.
+// evict closes whichever candidate has been unused for longest, of a random sample if there are many. It reports
+// whether any could be closed.
 func (l *limiter) evict(isCandidate func(*Conn) bool) bool {
 	var victim *Conn
 	var earliest time.Time
-	now := time.Now()
-	for c := range l.conns {
+	now, seen := time.Now(), 0
+	for c := range l.evictable {
 		since, evictable := c.unusedSince(now)
 		if evictable && isCandidate(c) && (victim == nil || since.Before(earliest)) {
 			victim, earliest = c, since
+		}
+		seen++
+		if seen >= evictionSample && victim != nil && now.Sub(earliest) >= firstRequestGrace {
+			break
 		}
 	}
 	if victim == nil {
@@ -161,9 +178,8 @@ func (c *Conn) unusedSince(now time.Time) (since time.Time, evictable bool) {
 	case c.IsPeer():
 		return time.Time{}, false
 	case c.hasSlot.Load():
-		// A client that has given its id keeps its slots, since it needs all of its connections and uses some seldom.
 		since = c.LastActive()
-		return since, c.clientID == 0 && c.InProgress() == 0 && now.Sub(since) >= EvictableAfter
+		return since, c.InProgress() == 0 && now.Sub(since) >= EvictableAfter
 	case now.Sub(c.acceptedAt) < firstRequestGrace && !c.Refused():
 		return c.acceptedAt, true
 	}

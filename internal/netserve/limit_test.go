@@ -80,3 +80,15 @@ func TestAFullHTTPServerEvictsTheConnectionLongestUnchanged(t *testing.T) {
 		}
 	})
 }
+
+func TestConnectionsLeaveDescriptorsForTheRestOfTheProcess(t *testing.T) {
+	for descriptors, want := range map[int]capacity{
+		1024:    {open: 512, slots: 448},
+		20_000:  {open: 15_904, slots: 15_840},
+		1 << 20: {open: 24_064, slots: 24_000},
+	} {
+		if got := capacityFor(24_000, descriptors); got != want {
+			t.Errorf("with %d descriptors the capacity is %+v, want %+v", descriptors, got, want)
+		}
+	}
+}

@@ -20,6 +20,9 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
+
+	"github.com/quire-mq/quire/internal/backoff"
+	"github.com/quire-mq/quire/internal/limits"
 )
 
 const (
@@ -65,7 +68,7 @@ type Config struct {
 	TLS Handshake
 	// PlaintextReply is sent to a caller that does not speak TLS when it must, to tell it so.
 	PlaintextReply []byte
-	// MaxConnections is DefaultConnections if it is 0. It is lowered to what half of the process's descriptors allow.
+	// MaxConnections is DefaultConnections if it is 0. It is lowered to what the process's descriptors allow.
 	MaxConnections int
 	// Metrics, if set, gets "connections" and "dismissed_connections_total". It should add a prefix to their names.
 	Metrics prometheus.Registerer
@@ -90,7 +93,7 @@ func Serve(listener net.Listener, cfg Config) *Server {
 	cfg.MaxConnections = min(cmp.Or(cfg.MaxConnections, DefaultConnections), math.MaxInt32/2)
 	ctx, stop := context.WithCancel(context.Background())
 	s := &Server{cfg: cfg, listener: listener, stop: stop}
-	s.limiter = newLimiter(func() capacity { return capacityFor(cfg.MaxConnections) })
+	s.limiter = newLimiter(func() capacity { return capacityFor(cfg.MaxConnections, limits.Descriptors()) })
 
 	metrics := promauto.With(cfg.Metrics)
 	metrics.NewGaugeFunc(prometheus.GaugeOpts{
@@ -133,9 +136,7 @@ func (s *Server) accept(ctx context.Context) {
 		if times, due := s.acceptLog.note(); due {
 			s.cfg.Logger.Warn("cannot accept a connection", "error", err, "times", times)
 		}
-		select {
-		case <-time.After(100 * time.Millisecond):
-		case <-ctx.Done():
+		if !backoff.Sleep(ctx, 100*time.Millisecond) {
 			return
 		}
 	}
@@ -177,7 +178,11 @@ func (s *Server) open(ctx context.Context, c *Conn) (err error) {
 	}
 	defer time.AfterFunc(timeout, func() { c.Cancel(reason) }).Stop()
 	if s.cfg.TLS != nil {
-		if c.Socket, c.Node, err = s.handshake(ctx, c.raw); err != nil {
+		// A handshake needs a large stack, which the connection's own goroutine would keep.
+		var handshaking sync.WaitGroup
+		handshaking.Go(func() { c.Socket, c.Node, err = s.handshake(ctx, c.raw) })
+		handshaking.Wait()
+		if err != nil {
 			return err
 		}
 	}

@@ -21,6 +21,7 @@ import (
 	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/disk"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/internal/netserve"
 	"github.com/quire-mq/quire/internal/rpc"
 	"github.com/quire-mq/quire/internal/trust"
@@ -42,6 +43,8 @@ type Env struct {
 	Machine string
 	// Speedup shortens the timeouts that detect failures.
 	Speedup backoff.Speedup
+	// Capacity is lowered only by tests.
+	Capacity limits.Capacity
 	// Trust is set by Secured, and is nil for a node without TLS.
 	Trust *trust.Credentials
 }
@@ -72,6 +75,7 @@ func (e Env) WithDefaults() Env {
 	if e.WallClock == nil {
 		e.WallClock = time.Now
 	}
+	e.Capacity = cmp.Or(e.Capacity, limits.Cluster)
 	if e.Machine == "" {
 		e.Machine = thisMachine()
 	}
@@ -92,7 +96,7 @@ func (e Env) ReadClock() *metaapi.ClockReading {
 
 // NewPool returns a pool for calls to other nodes.
 func (e Env) NewPool() *rpc.Pool {
-	return rpc.NewPool(e.Dial, e.Speedup.Shorten(silenceTimeout)).AsPeer()
+	return rpc.NewPool(e.Dial, e.Speedup.ShortenInTests(silenceTimeout)).AsPeer()
 }
 
 // Bind opens a node's Thrift port, by default a free one on loopback. It returns the address that others are to use:

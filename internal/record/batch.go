@@ -35,10 +35,11 @@ const (
 
 const magic = 2
 
-// The only attributes that a batch may have.
+// These are the attributes that a batch may have. Kafka's others are for a broker's timestamps and its compaction.
 const (
-	uncompressed = 0
-	snappyBlock  = 2
+	codecBits        = 0x07
+	transactionalBit = 0x10
+	controlBit       = 0x20
 )
 
 var (
@@ -46,23 +47,45 @@ var (
 	ErrCorrupt = errors.New("corrupt batch")
 	// ErrTooLarge matches the error for a batch or message that is over a limit.
 	ErrTooLarge = errors.New("too large")
-	// ErrHeaderKey is the error for a message that Thrift's strings could not carry to a reader.
+	// ErrHeaderKey is the error for a header key that is not UTF-8, which a Thrift string could not carry to a reader.
 	ErrHeaderKey = errors.New("a header's key is not valid UTF-8")
 )
 
 var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 
-// A Batch is one encoded record batch. Records takes any bytes; the other methods need at least HeaderSize of them.
+// A Batch is one encoded record batch. Records is safe on a batch of any length; other methods need HeaderSize bytes.
 type Batch []byte
 
 // BaseOffset returns the offset of the first record.
 func (b Batch) BaseOffset() int64 { return b.int64(atBaseOffset) }
 
-// SetBaseOffset stamps the offset of the first record, in place.
-func (b Batch) SetBaseOffset(offset int64) { b.putInt64(atBaseOffset, offset) }
+// SetBaseOffset stamps the offset of the first record, in place. It also clears the leader epoch, which some producers
+// leave at 0. A Kafka consumer would ask its broker about any epoch that it finds.
+func (b Batch) SetBaseOffset(offset int64) {
+	b.putInt64(atBaseOffset, offset)
+	b.putInt32(atLeaderEpoch, -1)
+}
+
+// IsLegacy reports whether some bytes begin as one of the message sets that Kafka had before record batches.
+func IsLegacy(data []byte) bool { return len(data) > atMagic && data[atMagic] < magic }
+
+// Format returns the first cluster format whose brokers can all store and read a valid batch.
+func (b Batch) Format() int32 {
+	plain := b.codec() == Uncompressed || b.codec() == Snappy && !isXerial(b[HeaderSize:])
+	if plain && b.Epoch() == 0 && !b.IsTransactional() {
+		return 1
+	}
+	return 2
+}
+
+// Epoch returns how many times the producer has begun its sequences again under its id.
+func (b Batch) Epoch() int16 { return max(int16(binary.BigEndian.Uint16(b[atProducerEpoch:])), 0) }
 
 // Count returns the number of records.
 func (b Batch) Count() int32 { return b.int32(atCount) }
+
+// End returns the offset after the last record's. Unless compaction has removed records, it is Count past the first.
+func (b Batch) End() int64 { return b.BaseOffset() + int64(b.int32(atLastDelta)) + 1 }
 
 // Producer returns the producer's id, or -1 if there is none.
 func (b Batch) Producer() int64 { return b.int64(atProducer) }
@@ -72,9 +95,13 @@ func (b Batch) Sequence() int32 { return b.int32(atSequence) }
 
 // SetProducer stamps the producer and sequence in place, and renews the checksum.
 func (b Batch) SetProducer(id int64, sequence int32) {
-	b.putInt64(atProducer, id)
 	// For no producer, Kafka has -1 in the epoch too.
-	b.putInt16(atProducerEpoch, int16(min(id, 0)))
+	b.stamp(id, int16(min(id, 0)), sequence)
+}
+
+func (b Batch) stamp(id int64, epoch int16, sequence int32) {
+	b.putInt64(atProducer, id)
+	b.putInt16(atProducerEpoch, epoch)
 	b.putInt32(atSequence, sequence)
 	binary.BigEndian.PutUint32(b[atCRC:], b.checksum())
 }
@@ -85,6 +112,8 @@ func NextSequence(sequence, count int32) int32 {
 }
 
 func (b Batch) attributes() uint16 { return binary.BigEndian.Uint16(b[atAttributes:]) }
+
+func (b Batch) codec() Codec { return Codec(b.attributes() & codecBits) }
 
 func (b Batch) checksum() uint32 { return crc32.Checksum(b[atAttributes:], castagnoli) }
 

@@ -5,8 +5,6 @@ import (
 	"encoding/binary"
 	"math/bits"
 	"sync"
-
-	"github.com/golang/snappy"
 )
 
 // sampleSize is how much of a large batch is compressed as a trial. It is long enough to span several records.
@@ -15,29 +13,31 @@ const sampleSize = 32 << 10
 // scratch recycles the buffers that batches are compressed into and checked in.
 var scratch = sync.Pool{New: func() any { return new([]byte) }}
 
-func resized(buf *[]byte, size int) []byte {
-	if cap(*buf) < size {
-		*buf = make([]byte, size+size/8)
-	}
-	return (*buf)[:size]
-}
-
 // A Builder gathers records into a batch. The zero value is ready. It enforces no limits: see Record.Check and Size.
 type Builder struct {
 	// batch is room for the header, and then the records.
-	batch         []byte
-	count         int
-	first, latest int64
+	batch                       []byte
+	count                       int
+	baseTimestamp, maxTimestamp int64
+	// lastDelta is the offset delta of the last record.
+	lastDelta int64
 }
 
 // Add appends a copy of r. Its offset is ignored.
 func (b *Builder) Add(r Record) {
 	if b.count == 0 {
-		b.first, b.latest = r.Timestamp, r.Timestamp
+		b.baseTimestamp = r.Timestamp
 	}
-	b.latest = max(b.latest, r.Timestamp)
-	timeDelta, offsetDelta := r.Timestamp-b.first, int64(b.count)
-	b.count++
+	b.add(&r, int64(b.count))
+}
+
+func (b *Builder) add(r *Record, offsetDelta int64) {
+	if b.count == 0 {
+		b.maxTimestamp = r.Timestamp
+	}
+	b.maxTimestamp = max(b.maxTimestamp, r.Timestamp)
+	timeDelta := r.Timestamp - b.baseTimestamp
+	b.count, b.lastDelta = b.count+1, offsetDelta
 
 	length := 1 + varintSize(timeDelta) + varintSize(offsetDelta) +
 		fieldSize(len(r.Key)) + fieldSize(len(r.Value)) + varintSize(int64(len(r.Headers)))
@@ -73,10 +73,10 @@ func (b *Builder) Size() int { return max(len(b.batch)-HeaderSize, 0) }
 // Reset empties the builder and keeps its memory.
 func (b *Builder) Reset() { *b = Builder{batch: b.batch[:0]} }
 
-// Build returns the records, of which there must be at least one, as a new batch with no producer. It is compressed if
-// asked and if that shrinks it.
-func (b *Builder) Build(compress bool) Batch {
-	batch, shared := b.BuildNoCopy(compress)
+// Build returns the records, of which there must be at least one, as a new batch with no producer. It is left
+// uncompressed if the codec does not shrink it.
+func (b *Builder) Build(codec Codec) Batch {
+	batch, shared := b.BuildNoCopy(codec)
 	if shared {
 		return bytes.Clone(batch)
 	}
@@ -85,15 +85,15 @@ func (b *Builder) Build(compress bool) Batch {
 
 // BuildNoCopy is Build, but shares the builder's memory if it can. It then reports true, and the batch is valid only
 // until the builder is next changed. A batch that would pin mostly unused memory is copied.
-func (b *Builder) BuildNoCopy(compress bool) (batch Batch, shared bool) {
-	batch, attributes := b.batch, int16(uncompressed)
+func (b *Builder) BuildNoCopy(codec Codec) (batch Batch, shared bool) {
+	batch, attributes := b.batch, Uncompressed
 	var compressed Batch
-	if compress {
-		compressed = compressRecords(batch[HeaderSize:])
+	if codec != Uncompressed {
+		compressed = compressRecords(codec, batch[HeaderSize:])
 	}
 	switch {
 	case compressed != nil:
-		batch, attributes = compressed, snappyBlock
+		batch, attributes = compressed, codec
 	case len(batch) < cap(batch)/3:
 		batch = bytes.Clone(batch)
 	default:
@@ -103,23 +103,52 @@ func (b *Builder) BuildNoCopy(compress bool) (batch Batch, shared bool) {
 	batch.putInt32(atLength, int32(len(batch)-atLeaderEpoch))
 	batch.putInt32(atLeaderEpoch, -1)
 	batch[atMagic] = magic
-	batch.putInt16(atAttributes, attributes)
-	batch.putInt32(atLastDelta, int32(b.count-1))
-	batch.putInt64(atBaseTimestamp, b.first)
-	batch.putInt64(atMaxTimestamp, b.latest)
+	batch.putInt16(atAttributes, int16(attributes))
+	batch.putInt32(atLastDelta, int32(b.lastDelta))
+	batch.putInt64(atBaseTimestamp, b.baseTimestamp)
+	batch.putInt64(atMaxTimestamp, b.maxTimestamp)
 	batch.putInt32(atCount, int32(b.count))
 	batch.SetProducer(-1, -1)
 	return batch, shared
 }
 
+// Filter returns a batch of the records that keep accepts, at their offsets and in the same codec. That is the batch
+// itself if it accepts all, and nil if it accepts none. keep is called once for each record, in order.
+func (b Batch) Filter(keep func(*Record) bool) (Batch, error) {
+	var builder Builder
+	var first int64
+	for r, err := range b.Records() {
+		if err != nil {
+			return nil, err
+		}
+		if !keep(&r) {
+			continue
+		}
+		if builder.count == 0 {
+			// With another base timestamp the records could grow, and pass the limit.
+			first, builder.baseTimestamp = r.Offset, b.int64(atBaseTimestamp)
+		}
+		builder.add(&r, r.Offset-first)
+	}
+	switch builder.count {
+	case 0:
+		return nil, nil
+	case int(b.Count()):
+		return b, nil
+	}
+	kept, _ := builder.BuildNoCopy(b.codec())
+	kept.SetBaseOffset(first)
+	return kept, nil
+}
+
 // compressRecords returns room for a header and then the compressed records, or nil if they do not shrink. For a large
 // batch it first tries a sample from each end.
-func compressRecords(records []byte) Batch {
+func compressRecords(codec Codec, records []byte) Batch {
 	buf := scratch.Get().(*[]byte)
 	defer scratch.Put(buf)
 	encode := func(data []byte) (block []byte, shrunk bool) {
-		block = snappy.Encode(resized(buf, snappy.MaxEncodedLen(len(data))), data)
-		return block, len(block) < len(data)
+		*buf = codec.compress((*buf)[:0], data)
+		return *buf, len(*buf) < len(data)
 	}
 	if len(records) > 4*sampleSize {
 		if _, shrunk := encode(records[:sampleSize]); !shrunk {
@@ -144,7 +173,7 @@ func appendField(out, field []byte) []byte {
 	return append(binary.AppendVarint(out, int64(len(field))), field...)
 }
 
-// fieldSize is right for null too, whose length of -1 takes one byte as 0 does.
+// fieldSize returns the encoded size of a key or value. A null's length of -1 takes one byte, as an empty one's does.
 func fieldSize(length int) int { return varintSize(int64(length)) + length }
 
 func varintSize(v int64) int {

@@ -82,15 +82,16 @@ const (
 // SplitHeaders returns a message's own headers, and those that made it a dead letter, if it is one.
 func SplitHeaders(headers []Header) (own, added []Header) {
 	at := len(headers) - deadLetterHeaders
-	foreign := func(h Header) bool { return !strings.HasPrefix(h.Key, DeadLetterPrefix) }
-	if at < 0 || headers[at].Key != DeadLetterQueueHeader || slices.ContainsFunc(headers[at:], foreign) {
+	lacksPrefix := func(h Header) bool { return !strings.HasPrefix(h.Key, DeadLetterPrefix) }
+	if at < 0 || headers[at].Key != DeadLetterQueueHeader || slices.ContainsFunc(headers[at:], lacksPrefix) {
 		return headers, nil
 	}
 	return headers[:at], headers[at:]
 }
 
-// checkOwnSize holds a message, less any dead-letter headers, to the usual limits. A dead-letter topic's extra room is
-// only for those headers: a queue may read that topic too, and a message that filled it could never be dead-lettered.
+// checkOwnSize checks a message, without any dead-letter headers, against the usual limits. A dead-letter topic's extra
+// room is only for those headers: a queue may read that topic too, and a message that filled it could never be
+// dead-lettered.
 func (r Record) checkOwnSize() error {
 	r.Headers, _ = SplitHeaders(r.Headers)
 	return r.Check(limits.MessageBytes)

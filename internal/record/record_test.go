@@ -2,6 +2,7 @@ package record
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"hash/crc32"
@@ -46,12 +47,12 @@ func randomRecords(rng *rand.Rand) []Record {
 	return records
 }
 
-func build(compress bool, records ...Record) Batch {
+func build(codec Codec, records ...Record) Batch {
 	var b Builder
 	for _, r := range records {
 		b.Add(r)
 	}
-	return b.Build(compress)
+	return b.Build(codec)
 }
 
 func collect(b Batch) ([]Record, error) {
@@ -67,8 +68,9 @@ func collect(b Batch) ([]Record, error) {
 
 func wantRecords(t *testing.T, b Batch, want []Record) {
 	t.Helper()
-	if _, err := Validate(b, limits.MessageBytes); err != nil {
-		t.Fatal(err)
+	latest := slices.MaxFunc(want, func(a, b Record) int { return cmp.Compare(a.Timestamp, b.Timestamp) }).Timestamp
+	if got, err := b.Validate(limits.MessageBytes); err != nil || got != latest {
+		t.Fatalf("the greatest timestamp is %d, not %d, with error %v", got, latest, err)
 	}
 	if got, err := collect(b); err != nil || !reflect.DeepEqual(got, want) {
 		t.Fatalf("decoded %v, %v; want %v", got, err, want)
@@ -92,7 +94,7 @@ func TestRecordsSurviveARoundTrip(t *testing.T) {
 			b.Add(r)
 			records[j].Offset += base
 		}
-		batch := b.Build(i%2 == 0)
+		batch := b.Build(Codec(i % 5))
 		batch.SetProducer(int64(i), int32(2*i))
 		batch.SetBaseOffset(base)
 		wantRecords(t, batch, records)
@@ -107,7 +109,7 @@ func TestKmsgDecodesOurBatches(t *testing.T) {
 	compressed := 0
 	for i := range 100 {
 		want := randomRecords(rng)
-		ours := build(i%2 == 0, want...)
+		ours := build(Snappy*Codec(i%2), want...)
 		ours.SetProducer(7, 9)
 		var theirs kmsg.RecordBatch
 		if err := theirs.ReadFrom(ours); err != nil {
@@ -176,20 +178,20 @@ func TestWeDecodeKmsgsBatches(t *testing.T) {
 
 func TestBatchIsCompressedOnlyIfItShrinks(t *testing.T) {
 	short, long := Record{Value: []byte("x")}, Record{Value: make([]byte, limits.MessageBytes)}
-	if !bytes.Equal(build(true, short), build(false, short)) {
+	if !bytes.Equal(build(Snappy, short), build(Uncompressed, short)) {
 		t.Error("a batch that cannot shrink was compressed")
 	}
-	batch := build(true, long)
+	batch := build(Snappy, long)
 	if len(batch) > limits.MessageBytes/10 {
 		t.Errorf("zeros were compressed to %d bytes", len(batch))
 	}
-	if _, err := Validate(batch, limits.MessageBytes); err != nil {
+	if _, err := batch.Validate(limits.MessageBytes); err != nil {
 		t.Errorf("the densest batch was refused: %v", err)
 	}
 }
 
 func TestEveryFlippedBitAndTruncationIsNoticed(t *testing.T) {
-	good := build(false, Record{Key: []byte("k"), Value: []byte("v"), Headers: []Header{{"h", nil}}})
+	good := build(Uncompressed, Record{Key: []byte("k"), Value: []byte("v"), Headers: []Header{{"h", nil}}})
 	for at := range good {
 		if _, err := collect(good[:at]); !errors.Is(err, ErrCorrupt) {
 			t.Errorf("cut to %d bytes: %v", at, err)
@@ -200,7 +202,7 @@ func TestEveryFlippedBitAndTruncationIsNoticed(t *testing.T) {
 		for bit := range 8 {
 			bad := slices.Clone(good)
 			bad[at] ^= 1 << bit
-			if _, err := Validate(bad, 100); !errors.Is(err, ErrCorrupt) {
+			if _, err := bad.Validate(100); !errors.Is(err, ErrCorrupt) {
 				t.Errorf("bit %d of byte %d flipped: %v", bit, at, err)
 			}
 		}
@@ -209,36 +211,37 @@ func TestEveryFlippedBitAndTruncationIsNoticed(t *testing.T) {
 
 func TestBadBatchesAreRefusedWithTheReason(t *testing.T) {
 	edit := func(change func(Batch)) Batch {
-		b := build(false, Record{Value: []byte("v")})
+		b := build(Uncompressed, Record{Value: []byte("v")})
 		change(b)
 		return resealed(b)
 	}
-	withBody := func(attributes int16, body []byte) Batch {
-		b := edit(func(b Batch) { b.putInt16(atAttributes, attributes) })
+	withBody := func(attributes Codec, body []byte) Batch {
+		b := edit(func(b Batch) { b.putInt16(atAttributes, int16(attributes)) })
 		return resealed(append(b[:HeaderSize], body...))
 	}
-	claim := func(size uint64) Batch { return withBody(snappyBlock, binary.AppendUvarint(nil, size)) }
+	claim := func(size uint64) Batch { return withBody(Snappy, binary.AppendUvarint(nil, size)) }
 	for name, c := range map[string]struct {
 		batch Batch
 		is    error
 		says  string
 	}{
-		"large message":      {build(true, Record{Key: make([]byte, 50), Headers: []Header{{"h", make([]byte, 50)}}}), ErrTooLarge, "101 bytes and the limit is 100"},
-		"many headers":       {build(false, Record{Headers: make([]Header, 1025)}), ErrTooLarge, "limit is 1024"},
-		"large batch":        {withBody(uncompressed, make([]byte, limits.BatchBytes+1)), ErrTooLarge, "9 MiB"},
+		"large message":      {build(Snappy, Record{Key: make([]byte, 50), Headers: []Header{{"h", make([]byte, 50)}}}), ErrTooLarge, "101 bytes and the limit is 100"},
+		"many headers":       {build(Uncompressed, Record{Headers: make([]Header, 1025)}), ErrTooLarge, "limit is 1024"},
+		"large batch":        {withBody(Uncompressed, make([]byte, limits.BatchBytes+1)), ErrTooLarge, "9 MiB"},
 		"snappy bomb":        {claim(1<<31 - 1), ErrTooLarge, "9 MiB"},
 		"impossible snappy":  {claim(1 << 20), ErrCorrupt, "snappy"},
-		"gzip":               {withBody(1, nil), ErrCorrupt, "attributes"},
+		"empty gzip":         {withBody(Gzip, nil), ErrCorrupt, "not valid gzip"},
+		"unknown codec":      {withBody(5, nil), ErrCorrupt, "attributes"},
 		"transactional":      {withBody(0x10, nil), ErrCorrupt, "attributes"},
 		"no records":         {edit(func(b Batch) { b.putInt32(atCount, 0); b.putInt32(atLastDelta, -1) }), ErrCorrupt, "0 records"},
 		"missing records":    {edit(func(b Batch) { b.putInt32(atCount, 1<<30); b.putInt32(atLastDelta, 1<<30-1) }), ErrCorrupt, "record 1"},
 		"negative sequence":  {edit(func(b Batch) { b.SetProducer(1, -1) }), ErrCorrupt, "sequence -1"},
-		"wrong offset delta": {withBody(uncompressed, []byte{12, 0, 0, 2, 1, 1, 0}), ErrCorrupt, "offset delta 1"},
-		"wrong length":       {withBody(uncompressed, []byte{10, 0, 0, 0, 1, 1, 0}), ErrCorrupt, "malformed"},
-		"null header key":    {withBody(uncompressed, []byte{16, 0, 0, 0, 1, 1, 2, 1, 1}), ErrCorrupt, "malformed"},
-		"trailing bytes":     {withBody(uncompressed, []byte{12, 0, 0, 0, 1, 1, 0, 0}), ErrCorrupt, "follow"},
+		"wrong offset delta": {withBody(Uncompressed, []byte{12, 0, 0, 2, 1, 1, 0}), ErrCorrupt, "offset delta 1"},
+		"wrong length":       {withBody(Uncompressed, []byte{10, 0, 0, 0, 1, 1, 0}), ErrCorrupt, "malformed"},
+		"null header key":    {withBody(Uncompressed, []byte{16, 0, 0, 0, 1, 1, 2, 1, 1}), ErrCorrupt, "malformed"},
+		"trailing bytes":     {withBody(Uncompressed, []byte{12, 0, 0, 0, 1, 1, 0, 0}), ErrCorrupt, "follow"},
 	} {
-		if _, err := Validate(c.batch, 100); !errors.Is(err, c.is) || !strings.Contains(err.Error(), c.says) {
+		if _, err := c.batch.Validate(100); !errors.Is(err, c.is) || !strings.Contains(err.Error(), c.says) {
 			t.Errorf("%s: got %v, want %v saying %q", name, err, c.is, c.says)
 		}
 	}
@@ -258,7 +261,7 @@ func TestOnlyALettersHeadersMayPassTheLimits(t *testing.T) {
 		"a message of many headers":  {Record{Headers: make([]Header, limits.Headers+1)}, ErrTooLarge},
 		"a letter with many headers": {Record{Headers: append(make([]Header, limits.Headers+1), added...)}, ErrTooLarge},
 	} {
-		if _, err := Validate(build(false, c.record), roomy); !errors.Is(err, c.want) {
+		if _, err := build(Uncompressed, c.record).Validate(roomy); !errors.Is(err, c.want) {
 			t.Errorf("%s: Validate gave %v", name, err)
 		}
 		if err := c.record.Check(roomy); c.want != nil && !errors.Is(err, c.want) {
@@ -269,9 +272,9 @@ func TestOnlyALettersHeadersMayPassTheLimits(t *testing.T) {
 
 func TestValidateAllocatesNothingPerRecord(t *testing.T) {
 	records := slices.Repeat([]Record{{Value: make([]byte, 100), Headers: []Header{{"header", []byte("v")}}}}, 1000)
-	batch := build(true, records...)
+	batch := build(Snappy, records...)
 	// The race detector makes a sync.Pool drop some of what it is given.
-	if allocs := testing.AllocsPerRun(50, func() { _, _ = Validate(batch, 1000) }); allocs > 2 {
+	if allocs := testing.AllocsPerRun(50, func() { _, _ = batch.Validate(1000) }); allocs > 2 {
 		t.Errorf("%v allocations for 1,000 records", allocs)
 	}
 }
@@ -284,21 +287,22 @@ func TestSequenceWraps(t *testing.T) {
 
 func FuzzBatch(f *testing.F) {
 	r := Record{Timestamp: 5, Key: []byte{}, Value: make([]byte, 80), Headers: []Header{{"h", nil}}}
-	f.Add([]byte(build(false, r, r)))
-	f.Add([]byte(build(true, r, r)))
+	for codec := range Zstd + 1 {
+		f.Add([]byte(build(codec, r, r)))
+	}
 	f.Fuzz(func(t *testing.T, data []byte) {
 		batch := Batch(slices.Clone(data))
 		if len(batch) >= HeaderSize {
 			resealed(batch)
 		}
-		_, invalid := Validate(batch, math.MaxInt)
+		_, invalid := batch.Validate(math.MaxInt)
 		records, err := collect(batch)
 		// Only Validate asks whether a record's extra headers are a dead letter's, and whether their keys are text.
 		if (invalid == nil) != (err == nil) && !errors.Is(invalid, ErrTooLarge) && !errors.Is(invalid, ErrHeaderKey) {
 			t.Fatalf("Validate says %v and Records says %v", invalid, err)
 		}
 		if err == nil {
-			again := build(true, records...)
+			again := build(Snappy, records...)
 			again.SetBaseOffset(batch.BaseOffset())
 			wantRecords(t, again, records)
 		}
@@ -306,10 +310,10 @@ func FuzzBatch(f *testing.F) {
 }
 
 func BenchmarkValidate(b *testing.B) {
-	batch := build(false, slices.Repeat([]Record{{Value: make([]byte, 100)}}, 1000)...)
+	batch := build(Uncompressed, slices.Repeat([]Record{{Value: make([]byte, 100)}}, 1000)...)
 	b.SetBytes(int64(len(batch)))
 	for b.Loop() {
-		if _, err := Validate(batch, 1000); err != nil {
+		if _, err := batch.Validate(1000); err != nil {
 			b.Fatal(err)
 		}
 	}
@@ -320,7 +324,7 @@ func TestLargeBatchIsCompressedIfEitherEndShrinks(t *testing.T) {
 	_, _ = rand.NewChaCha8([32]byte{}).Read(random)
 	noise, zeros := Record{Value: random}, Record{Value: make([]byte, 2*sampleSize)}
 	for i, records := range [][]Record{{noise}, {zeros, noise}, {noise, zeros}} {
-		if got := build(true, records...).attributes() == snappyBlock; got != (i > 0) {
+		if got := build(Snappy, records...).codec() == Snappy; got != (i > 0) {
 			t.Errorf("batch %d is compressed: %t", i, got)
 		}
 	}
@@ -329,12 +333,12 @@ func TestLargeBatchIsCompressedIfEitherEndShrinks(t *testing.T) {
 func TestOnlyALentBatchSharesItsBuildersMemory(t *testing.T) {
 	var b Builder
 	b.Add(Record{Value: make([]byte, 1000)})
-	built := b.Build(false)
-	borrowed, lent := b.BuildNoCopy(false)
+	built := b.Build(Uncompressed)
+	borrowed, lent := b.BuildNoCopy(Uncompressed)
 	b.Reset()
 	b.Add(Record{Value: []byte("small")})
-	_, lentAgain := b.BuildNoCopy(false)
-	if _, err := Validate(built, 1000); err != nil || !lent || lentAgain || bytes.Equal(built, borrowed) {
+	_, lentAgain := b.BuildNoCopy(Uncompressed)
+	if _, err := built.Validate(1000); err != nil || !lent || lentAgain || bytes.Equal(built, borrowed) {
 		t.Errorf("the built batch gives %v; the large one was lent: %t, and the small one: %t", err, lent, lentAgain)
 	}
 }

@@ -32,8 +32,8 @@ type notSent struct{ error }
 func (e notSent) Is(target error) bool { return target == ErrNotSent }
 func (e notSent) Unwrap() error        { return e.error }
 
-// maxReply leaves room for a full copy of a large cluster's metadata. Read as a size, the first bytes of any text
-// protocol are above it.
+// maxReply leaves room for a full copy of a large cluster's metadata. If the server speaks a text protocol, its first
+// four bytes decode to a larger size, and so are refused.
 const maxReply = 512 << 20
 
 // A Conn is one connection to a server, safe for concurrent use. Calls are sent in the order they are made. After its
@@ -58,12 +58,16 @@ type Conn struct {
 	pending map[int32]call
 	// unanswered counts the replies to come, for abandoned calls too.
 	unanswered int
-	err        error
+	// held is true if a keepalive has come since the latest call was sent.
+	held bool
+	err  error
 }
 
 type call struct {
 	result thrift.TStruct
 	done   func(error)
+	// held may be nil.
+	held func()
 }
 
 // Call implements thrift.TClient. Generated clients are not safe to share, so make one around the Conn for each call.
@@ -72,7 +76,7 @@ func (c *Conn) Call(ctx context.Context, method string, args, result thrift.TStr
 		return thrift.ResponseMeta{}, notSent{err}
 	}
 	done := make(chan error, 1)
-	seq := c.send(method, args, nil, call{result, func(err error) { done <- err }})
+	seq := c.send(method, args, nil, call{result: result, done: func(err error) { done <- err }})
 	select {
 	case err := <-done:
 		return thrift.ResponseMeta{}, err
@@ -87,14 +91,27 @@ func (c *Conn) Call(ctx context.Context, method string, args, result thrift.TStr
 // Go sends a call without waiting. It calls done exactly once, with result filled in unless the error is set. A
 // declared exception is part of the result. done may run before Go returns, and holds up the connection while it runs.
 func (c *Conn) Go(method string, args, result thrift.TStruct, done func(error)) {
-	c.send(method, args, nil, call{result, done})
+	c.send(method, args, nil, call{result: result, done: done})
 }
 
 // GoWithWritten is like Go, and also calls written once the arguments may be modified again. If the call is never sent,
 // written may never be called.
 func (c *Conn) GoWithWritten(method string, args, result thrift.TStruct, written func(), done func(error)) {
-	c.send(method, args, written, call{result, done})
+	c.send(method, args, written, call{result: result, done: done})
 }
+
+// KeepaliveInterval is the longest time between two calls of GoPoll's held, while all is well.
+const KeepaliveInterval = wire.KeepaliveInterval
+
+// GoPoll is Go for a long poll. A server with nothing to return may hold the poll beyond its wait, until there is
+// something or the connection carries another call. held is then called when the wait ends, and in each
+// KeepaliveInterval. It holds up the connection while it runs.
+func (c *Conn) GoPoll(method string, args, result thrift.TStruct, held func(), done func(error)) {
+	c.send(method, args, nil, call{result, done, held})
+}
+
+// EndHold makes the server answer the polls that have been sent once their waits are over.
+func (c *Conn) EndHold() { c.notify(wire.PingMethod, wire.Empty{}) }
 
 // notify sends a call and ignores its outcome.
 func (c *Conn) notify(method string, args thrift.TStruct) {
@@ -136,6 +153,7 @@ func (c *Conn) send(method string, args thrift.TStruct, written func(), call cal
 	if err == nil {
 		c.pending[seq] = call
 		c.unanswered++
+		c.held = false
 		c.out.Put(frame, written)
 	}
 	c.mu.Unlock()
@@ -202,6 +220,10 @@ func (c *Conn) deliver(frame []byte) error {
 	if err != nil {
 		return err
 	}
+	if kind == wire.Keepalive {
+		c.deliverKeepalive(seq)
+		return nil
+	}
 	if seq != wire.Unsolicited {
 		c.mu.Lock()
 		c.unanswered--
@@ -214,6 +236,16 @@ func (c *Conn) deliver(frame []byte) error {
 		call.done(call.result.Read(ctx, reply))
 	}
 	return nil
+}
+
+func (c *Conn) deliverKeepalive(seq int32) {
+	c.mu.Lock()
+	c.held = true
+	held := c.pending[seq].held
+	c.mu.Unlock()
+	if held != nil {
+		held()
+	}
 }
 
 func (c *Conn) deliverException(ctx context.Context, seq int32, reply *wire.Decoder) error {
@@ -241,20 +273,24 @@ func (c *Conn) deliverException(ctx context.Context, seq int32, reply *wire.Deco
 	return nil
 }
 
-// keepAlive pings a server that owes replies and sends nothing, and gives up on one that ignores the ping too. It
+// keepAlive pings the server if it owes replies and is silent, and aborts the connection if it ignores the ping too. It
 // counts ticks, not time, so that a pause of this process does not look like the server's silence.
 func (c *Conn) keepAlive(ctx context.Context, silence time.Duration) {
 	const maxQuietTicks = 4
 	for quietTicks := 0; backoff.Sleep(ctx, backoff.UntilTick(silence/maxQuietTicks)); {
 		c.mu.Lock()
-		unanswered := c.unanswered
+		unanswered, pingTick := c.unanswered, 1
+		if c.held {
+			// A keepalive may take longer than a tick, and a ping would end the hold.
+			pingTick = 2
+		}
 		c.mu.Unlock()
 		quietTicks++
 		if c.received.Swap(false) || unanswered == 0 {
 			quietTicks = 0
 		}
 		switch quietTicks {
-		case 1:
+		case pingTick:
 			c.notify(wire.PingMethod, wire.Empty{})
 		case maxQuietTicks:
 			c.Abort(fmt.Errorf("%s has been silent for %v", c.addr, silence))

@@ -39,8 +39,8 @@ type Pool struct {
 }
 
 // NewPool returns a pool whose connections fail when dialling takes longer than silence, or when a server that owes a
-// reply sends nothing for that long. A call may take any time, so long as its server answers pings. A nil dial is the
-// operating system's.
+// reply sends nothing for that long. A call may take any time, so long as its server answers pings. If dial is nil, a
+// net.Dialer is used.
 func NewPool(dial DialFunc, silence time.Duration) *Pool {
 	if dial == nil {
 		dial = new(net.Dialer).DialContext
@@ -48,22 +48,23 @@ func NewPool(dial DialFunc, silence time.Duration) *Pool {
 	return &Pool{dial: dial, silence: silence, conns: make(map[string]*Conn)}
 }
 
-// OnConnect has each connection begin with a call, whose reply is ignored.
+// OnConnect makes each connection begin with a call, whose reply is ignored.
 func (p *Pool) OnConnect(method string, args thrift.TStruct) {
 	p.onConnect = func(c *Conn) { c.notify(method, args) }
 }
 
-// AsPeer has each connection say that it is a node's.
+// AsPeer makes each connection say that it is a node's.
 func (p *Pool) AsPeer() *Pool {
 	p.OnConnect(wire.PeerMethod, wire.Empty{})
 	p.isNode = true
 	return p
 }
 
-// OfClient has each connection say that it belongs to a client, whose id is random and not 0. A full server serves or
-// refuses a client's connections together. One of the client's pools is for control calls.
+// OfClient makes each connection say that it belongs to a client, whose id is random and not 0. A full server serves or
+// refuses a client's connections together. control is set for the one pool that carries the client's short calls, such
+// as routes and heartbeats. The other pools let a server hold their long polls: see Conn.GoPoll.
 func (p *Pool) OfClient(id int64, control bool) *Pool {
-	p.hello = wire.Hello{ClientID: id, Control: control}
+	p.hello = wire.Hello{ClientID: id, Control: control, AllowsHolds: !control}
 	return p
 }
 
@@ -118,5 +119,13 @@ func Marshal(s thrift.TStruct) ([]byte, error) {
 
 // Unmarshal decodes what Marshal made. Binary fields point into data.
 func Unmarshal(data []byte, s thrift.TStruct) error {
-	return s.Read(context.Background(), wire.NewDecoder(data, len(data), nil))
+	_, err := UnmarshalFirst(data, s)
+	return err
+}
+
+// UnmarshalFirst decodes the first of several structs, and returns the rest.
+func UnmarshalFirst(data []byte, s thrift.TStruct) (rest []byte, _ error) {
+	decoder := wire.NewDecoder(data, len(data), nil)
+	err := s.Read(context.Background(), decoder)
+	return decoder.Unread(), err
 }

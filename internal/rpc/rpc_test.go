@@ -344,7 +344,8 @@ func TestSlowCallsOutlastTheSilenceLimit(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			f := start(t)
-			const silence = 2 * time.Second
+			// The client waits three quarters of this after its ping, and a busy server speaks every 500 ms.
+			const silence = 1400 * time.Millisecond
 			ctx, cancel := context.WithTimeout(t.Context(), 2*silence)
 			defer cancel()
 			if err := call(ctx, bookieapi.NewBookieClient(newPool(t, silence).Conn(f.addr))); !errors.Is(err, context.DeadlineExceeded) {

@@ -27,6 +27,7 @@ import (
 	"github.com/quire-mq/quire/internal/gen/bookieapi"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/internal/node"
 	"github.com/quire-mq/quire/internal/rpc"
 	"github.com/quire-mq/quire/internal/testcluster/faultnet"
@@ -34,6 +35,9 @@ import (
 	"github.com/quire-mq/quire/internal/testkit"
 	"github.com/quire-mq/quire/metastore"
 )
+
+// None is a number of bookies or brokers that leaves that role out.
+const None = -1
 
 // Config is the shape of a cluster. The zero value has one metastore node, three
 // bookies and one broker.
@@ -50,6 +54,8 @@ type Config struct {
 	// ShortTimeouts has the nodes detect failures three times sooner: a silent node is dead after 1 s. It is for a
 	// test that waits for such a timeout. One that must finish some steps before a timeout keeps the real ones.
 	ShortTimeouts bool
+	// Capacity replaces the limits of a cluster, unless it is zero.
+	Capacity limits.Capacity
 	// Seed decides what the disks lose.
 	Seed uint64
 	// Log returns where a node logs; by default, to the test's output.
@@ -93,17 +99,22 @@ type Cluster struct {
 // Start returns a cluster whose nodes are all ready. It stops with the test.
 func Start(tb testing.TB, cfg Config) *Cluster {
 	tb.Helper()
+	c := New(tb, cfg)
+	c.StartAll()
+	return c
+}
+
+// New returns a cluster whose nodes are yet to be started. It stops with the test.
+func New(tb testing.TB, cfg Config) *Cluster {
+	tb.Helper()
 	c := &Cluster{t: tb, cfg: cfg, Net: faultnet.New()}
 	tb.TempDir() // This registers the removal of the test's directories, which must follow the nodes' stop.
-	c.Clients = c.addHost()
+	c.Clients = c.NewHost()
 	c.dial = c.Clients.NewProcess().Dial
 	if cfg.Secure {
 		c.Secrets = secrets.New(tb)
 	}
-	env := node.Env{Dial: c.dial}
-	env, err := env.Secured(c.Secrets.NodeDir(), slog.New(slog.DiscardHandler))
-	c.check(err)
-	c.pool = env.NewPool()
+	c.pool = c.Env().NewPool()
 	tb.Cleanup(c.close)
 
 	for range cmp.Or(cfg.Metastores, 1) {
@@ -115,8 +126,14 @@ func Start(tb testing.TB, cfg Config) *Cluster {
 	for range cmp.Or(cfg.Brokers, 1) {
 		c.add(metaapi.Role_BROKER, &c.Brokers)
 	}
-	c.StartAll()
 	return c
+}
+
+// Env returns the environment for a test that calls nodes as another node would. It dials from the Clients host, and
+// keeps the real timeouts.
+func (c *Cluster) Env() node.Env {
+	c.t.Helper()
+	return testkit.Must(node.Env{Dial: c.dial}.Secured(c.Secrets.NodeDir(), slog.New(slog.DiscardHandler)))(c.t)
 }
 
 func (c *Cluster) close() {
@@ -132,7 +149,7 @@ func (c *Cluster) close() {
 	c.Net.Close()
 	// Package testing keeps a finished test's cleanups, and through them every cluster's disks would stay in memory.
 	for _, n := range c.Nodes() {
-		n.Disk, n.fs, n.metrics = nil, nil, nil
+		n.Disk, n.fs, n.metrics, n.Configure = nil, nil, nil, nil
 	}
 }
 
@@ -141,7 +158,8 @@ func (c *Cluster) check(err error) {
 	testkit.Check(c.t, err)
 }
 
-func (c *Cluster) addHost() *faultnet.Host {
+// NewHost adds a host that no node is on.
+func (c *Cluster) NewHost() *faultnet.Host {
 	host, err := c.Net.AddHost()
 	c.check(err)
 	return host
@@ -152,7 +170,7 @@ var roleNames = map[metaapi.Role]string{
 }
 
 func (c *Cluster) add(role metaapi.Role, to *[]*Node) *Node {
-	n := &Node{Name: fmt.Sprint(roleNames[role], len(*to)+1), Host: c.addHost(), cluster: c, role: role}
+	n := &Node{Name: fmt.Sprint(roleNames[role], len(*to)+1), Host: c.NewHost(), cluster: c, role: role}
 	*to = append(*to, n)
 	n.Wipe()
 	return n
@@ -245,7 +263,7 @@ func (c *Cluster) newClient(dial rpc.DialFunc, brokers []*Node) *client.Client {
 // IsolatedClient returns a client on a host of its own, which can be cut off or crashed alone.
 func (c *Cluster) IsolatedClient() (*client.Client, *faultnet.Host, *faultnet.Process) {
 	c.t.Helper()
-	host := c.addHost()
+	host := c.NewHost()
 	process := host.NewProcess()
 	return c.newClient(process.Dial, c.Brokers), host, process
 }

@@ -31,6 +31,8 @@ type Node struct {
 	Restore string
 	// Machine, if it is set, names the machine that the node says that it is on from its next start.
 	Machine string
+	// Configure, if it is set, has the last word on the node's settings at each start.
+	Configure func(*assembly.Config)
 
 	cluster *Cluster
 	role    metaapi.Role
@@ -47,6 +49,9 @@ func (n *Node) Addr() string { return n.Host.Addr() }
 // Running reports whether the node has been started and not stopped since.
 func (n *Node) Running() bool { return n.server != nil }
 
+// Server returns the running server, for a role's own tests to look into.
+func (n *Node) Server() assembly.Server { return n.server }
+
 // Wipe gives a stopped node an empty disk.
 func (n *Node) Wipe() {
 	switch n.role {
@@ -62,7 +67,7 @@ func (n *Node) Wipe() {
 }
 
 // Relocate gives a stopped node a new address.
-func (n *Node) Relocate() { n.Host = n.cluster.addHost() }
+func (n *Node) Relocate() { n.Host = n.cluster.NewHost() }
 
 // Start starts the node's server.
 func (n *Node) Start() *Node {
@@ -102,7 +107,7 @@ func (n *Node) settings() assembly.Config {
 		Metrics: n.metrics,
 		Env: node.Env{
 			Dial: n.process.Dial, Listen: n.process.Listen,
-			WallClock: n.clock.now, Machine: n.machine(), Speedup: c.cfg.speedup(),
+			WallClock: n.clock.now, Machine: n.machine(), Speedup: c.cfg.speedup(), Capacity: c.cfg.Capacity,
 		},
 	}
 	if n.Disk != nil {
@@ -110,6 +115,8 @@ func (n *Node) settings() assembly.Config {
 		cfg.Env.FS = n.fs
 	}
 	// Small segments would make for small ledgers, and most tests want no rolls that they did not ask for.
+	// Erasure ends segments early, which would surprise a test that damages a chosen byte.
+	cfg.Bookie.EraseInterval = cmp.Or(cfg.Bookie.EraseInterval, 30*24*time.Hour)
 	cfg.Bookie.SegmentSize = cmp.Or(cfg.Bookie.SegmentSize, 1<<20)
 	cfg.Broker.LedgerSize = cmp.Or(cfg.Broker.LedgerSize, 128<<20)
 
@@ -119,6 +126,9 @@ func (n *Node) settings() assembly.Config {
 		for _, peer := range c.Metastores[:cmp.Or(c.cfg.Metastores, 1)] {
 			cfg.Metastore.Peers[peer.Name] = peer.Addr()
 		}
+	}
+	if n.Configure != nil {
+		n.Configure(&cfg)
 	}
 	return cfg
 }

@@ -42,7 +42,7 @@ func callMetastore[T any](c *Cluster, call func(context.Context, *metaapi.Metast
 	c.t.Helper()
 	ctx, cancel := context.WithTimeout(c.t.Context(), testkit.Timeout)
 	defer cancel()
-	result, err := meta.Call(ctx, meta.NewClient(c.pool, Addrs(c.Metastores), ""),
+	result, err := meta.CallLeader(ctx, meta.NewClient(c.pool, Addrs(c.Metastores), ""),
 		func(api *metaapi.MetastoreClient, _ string) (T, error) { return call(ctx, api) })
 	c.check(err)
 	return result
@@ -59,11 +59,9 @@ func (c *Cluster) Health() *metaapi.Health {
 // State returns the leader's metadata.
 func (c *Cluster) State() *meta.State {
 	c.t.Helper()
-	state := meta.NewState()
-	state.Merge(callMetastore(c, func(ctx context.Context, api *metaapi.MetastoreClient) (*metaapi.Update, error) {
-		return api.Watch(ctx, "", 0, 0)
-	}))
-	return state
+	ctx, cancel := context.WithTimeout(c.t.Context(), testkit.Timeout)
+	defer cancel()
+	return testkit.Must(meta.NewClient(c.pool, Addrs(c.Metastores), "").Load(ctx))(c.t)
 }
 
 // Propose has one command applied, as a broker would.

@@ -63,6 +63,15 @@ func Race() bool {
 	return ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
 }
 
+// Stride is the step of a long sweep through seeds or crash points. It is 1, except under the race detector, where a
+// sample of them runs the same goroutines in a fraction of the time.
+func Stride() int {
+	if Race() {
+		return 7
+	}
+	return 1
+}
+
 // SetParallel sets how many of a package's tests run at once, without the race detector and with it. Tests that
 // mostly wait can far outnumber the cores. Call it from TestMain; -parallel on the command line overrides it.
 func SetParallel(usual, withRace int) {

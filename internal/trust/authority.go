@@ -23,6 +23,7 @@ import (
 	"github.com/quire-mq/quire/internal/authtoken"
 	"github.com/quire-mq/quire/internal/tlsconn"
 	"github.com/quire-mq/quire/internal/userfile"
+	"github.com/quire-mq/quire/internal/xslices"
 )
 
 // What Create puts in a cluster's directory of secrets, beside CAFile.
@@ -44,7 +45,7 @@ const (
 )
 
 // Create makes a cluster's certificate authority, certificates and first admin token, in a directory that is missing
-// or empty. The nodes' certificate names loopback and the hosts, for browsers.
+// or empty. The nodes' certificate names loopback and the hosts, for browsers and Kafka clients.
 func Create(dir string, hosts []string) error {
 	names, err := os.ReadDir(dir)
 	if len(names) > 0 {
@@ -134,7 +135,7 @@ func issue(authority tls.Certificate, name string, hosts []string, usages ...x50
 		KeyUsage:    x509.KeyUsageDigitalSignature,
 		ExtKeyUsage: usages,
 	}
-	for _, host := range slices.Compact(slices.Sorted(slices.Values(hosts))) {
+	for _, host := range xslices.Distinct(hosts) {
 		if ip := net.ParseIP(host); ip != nil {
 			template.IPAddresses = append(template.IPAddresses, ip)
 		} else if host != name {
@@ -173,11 +174,7 @@ func hostsOf(cert string) []string {
 	if err != nil {
 		return nil
 	}
-	hosts := leaf.DNSNames
-	for _, ip := range leaf.IPAddresses {
-		hosts = append(hosts, ip.String())
-	}
-	return hosts
+	return append(leaf.DNSNames, xslices.Map(leaf.IPAddresses, net.IP.String)...)
 }
 
 func (p keyPair) save(dir, certName, keyName string) error {

@@ -9,6 +9,8 @@ import (
 	"errors"
 	"fmt"
 	"hash/crc32"
+	"iter"
+	"slices"
 )
 
 // The errors of Unwrap match one of these.
@@ -38,14 +40,32 @@ func (f Format) At(format int32) Format {
 	return f
 }
 
-// Wrap returns a copy of the payload, with its header and checksum.
-func (f Format) Wrap(payload []byte) []byte {
-	data := make([]byte, 0, headerSize+len(payload)+sumSize)
-	data = append(data, f.Magic[:]...)
-	data = binary.BigEndian.AppendUint16(data, f.Version)
-	data = append(data, payload...)
+// Wrap returns a copy of the payload, which may be given in parts, with its header and checksum.
+func (f Format) Wrap(payload ...[]byte) []byte {
+	data := slices.Concat(slices.Concat([][]byte{f.header()}, payload, [][]byte{make([]byte, sumSize)})...)
+	data = data[:len(data)-sumSize]
 	return binary.BigEndian.AppendUint32(data, crc32.Checksum(data, castagnoli))
 }
+
+// WrapEach is Wrap for a payload that is made a part at a time. It yields the header, the parts and the checksum, and
+// stops after an error.
+func (f Format) WrapEach(payload iter.Seq2[[]byte, error]) iter.Seq2[[]byte, error] {
+	return func(yield func([]byte, error) bool) {
+		sum := crc32.Checksum(f.header(), castagnoli)
+		if !yield(f.header(), nil) {
+			return
+		}
+		for part, err := range payload {
+			sum = crc32.Update(sum, castagnoli, part)
+			if !yield(part, err) || err != nil {
+				return
+			}
+		}
+		yield(binary.BigEndian.AppendUint32(nil, sum), nil)
+	}
+}
+
+func (f Format) header() []byte { return binary.BigEndian.AppendUint16(f.Magic[:], f.Version) }
 
 // Unwrap checks what Wrap made and returns the payload, which points into it.
 func (f Format) Unwrap(data []byte) ([]byte, error) {

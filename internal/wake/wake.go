@@ -2,7 +2,7 @@
 //
 //   - State belongs to one goroutine, or else is under one mutex that is never held during I/O.
 //   - A goroutine is a loop. It looks at the state, acts on it, and sleeps on a Signal when there is nothing to do.
-//   - Whoever changes the state notifies the Signal. That never blocks, so a connection may do it.
+//   - Whoever changes the state notifies the Signal. That never blocks, so a reply's callback may do it.
 //   - What happens only once, such as the end of a task, closes a channel or ends a context.
 package wake
 
@@ -12,7 +12,8 @@ import (
 )
 
 // A Signal tells a goroutine to look at some state again. It remembers one notification, so none is lost between
-// looking and sleeping. It wakes one goroutine: if several wait, each notifies again when it leaves work for the next.
+// looking and sleeping. It wakes one goroutine: if several wait, the one that wakes must call Notify if there is work
+// left for another.
 type Signal chan struct{}
 
 // NewSignal returns a signal that has not been notified.
@@ -70,7 +71,7 @@ func (m *Mailbox[T]) Take() []T {
 	return items
 }
 
-// Serve starts a goroutine that handles each item in turn. Its stop returns once all posted so far are handled.
+// Serve starts a goroutine that handles each item in turn. stop ends it once the items posted so far are handled.
 func (m *Mailbox[T]) Serve(handle func(T)) (stop func()) {
 	ctx, cancel := context.WithCancel(context.Background())
 	var wg sync.WaitGroup

@@ -2,12 +2,13 @@ package journal
 
 // This file follows an append from start to end. On the caller's goroutine, admission checks each entry and the
 // writeQueue adds it to the pending group. The writer then takes that group, writes it, syncs it, indexes it, and
-// confirms it by completing its Commit.
+// confirms it through its Completion.
 
 import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -29,9 +30,9 @@ type Refusal struct {
 	Err   error
 }
 
-// Append admits entries and copies their bytes, waiting only if the queue is full. The commit is for the entries that
-// it does not refuse. If it returns an error, it has admitted none.
-func (j *Journal) Append(ctx context.Context, entries []Entry) (commit *Commit, refusals []Refusal, err error) {
+// Append admits entries and copies their bytes, waiting only if the queue is full. The completion covers the entries
+// that Append does not refuse. If it returns an error, it has admitted none.
+func (j *Journal) Append(ctx context.Context, entries []Entry) (completion *Completion, refusals []Refusal, err error) {
 	var size int64
 	for _, e := range entries {
 		size += diskCost(e.Data)
@@ -46,28 +47,29 @@ func (j *Journal) Append(ctx context.Context, entries []Entry) (commit *Commit, 
 				refusals = append(refusals, Refusal{i, fmt.Errorf("entry %d of ledger %d: %w", e.ID, e.Ledger, err)})
 				continue
 			}
-			// A copy that the ledger's own writer makes has the ledger's id as its stamp. See Tombstone.
+			// Ledger ids and stamps come from one counter in the metastore. Appends use the ledger's id as their stamp,
+			// so any tombstone for the ledger has a higher one.
 			r := record{kind: kindEntry, ledger: e.Ledger, entry: e.ID, stamp: e.Ledger}
-			// The lock is held, so all the entries join one group, and each returns the same commit.
-			commit = j.queue.addWithin(r, e.Data, e.SyncWithin)
+			// The lock is held, so all the entries join one group, and each returns the same completion.
+			completion = j.queue.addWithin(r, e.Data, e.SyncWithin)
 			ws.next = e.ID + 1
-			ws.last = commit
+			ws.last = completion
 			ws.buffered = ws.buffered || e.SyncWithin > 0
 		}
 		return nil
 	})
-	return commit, refusals, err
+	return completion, refusals, err
 }
 
-// A Commit is the outcome of writing a group of records. A nil Commit has succeeded.
-type Commit struct {
+// A Completion lets callers wait for the outcome of writing a group of records. If it is nil, Wait succeeds.
+type Completion struct {
 	done chan struct{}
 	err  error
 }
 
 // Wait returns nil once the records, and all that were admitted before them, are synced, or only written if they are
 // buffered. After an error, the next run may or may not find them.
-func (c *Commit) Wait(ctx context.Context) error {
+func (c *Completion) Wait(ctx context.Context) error {
 	if c == nil {
 		return nil
 	}
@@ -79,8 +81,9 @@ func (c *Commit) Wait(ctx context.Context) error {
 	}
 }
 
-// admission decides which record each ledger may take next. None of it is saved: a write set names the bookie's run, so
-// a restart fences every ledger. The journal's lock guards it, and the callers of its methods hold that lock.
+// admission decides which record each ledger may take next. Its state need not be saved, because a restart fences every
+// ledger: each write set names the bookie's run. The journal's lock guards it, and the callers of its methods hold that
+// lock.
 type admission struct {
 	*state
 	// ledgers has the ledgers that this run has written to or fenced.
@@ -98,12 +101,12 @@ type writeState struct {
 	fenced      bool
 	// appended is true if the ledger's writer began it here, in this run.
 	appended bool
-	// buffered is true if the ledger has had entries whose commit did not wait for a sync.
+	// buffered is true if the ledger has had entries whose completion did not wait for a sync.
 	buffered bool
 	// deleting is the stamp of a tombstone that is not yet synced, or zero.
 	deleting int64
-	// last is the commit of the ledger's latest record.
-	last *Commit
+	// last is the completion of the ledger's latest record.
+	last *Completion
 }
 
 // admit returns the write state of an entry's ledger, or why the entry is refused.
@@ -123,7 +126,7 @@ func (a *admission) admit(e Entry) (*writeState, error) {
 		return ws, nil
 	case a.table.ledgers[e.Ledger] != nil, e.ID != 0 && a.table.deleted(e.Ledger):
 		// The ledger has no write state, so it is left from an earlier run or has been deleted. Either way its writer
-		// may not go on with it.
+		// must stop.
 		return nil, ErrFenced
 	case e.ID != 0:
 		return nil, fmt.Errorf("%w, which is 0", ErrOutOfOrder)
@@ -204,18 +207,18 @@ type writeQueue struct {
 type group struct {
 	// bytes is the group as it will be written, except for what finishGroup fills in.
 	bytes []byte
-	// needsSync is true if the commit must wait for a sync. Otherwise a sync is due by the deadline.
+	// needsSync is true if the completion must wait for a sync. Otherwise a sync is due by the deadline.
 	needsSync bool
 	deadline  time.Time
 	// moves lists, in order, the records that compaction added.
-	moves  []movedRecord
-	commit *Commit
+	moves      []movedRecord
+	completion *Completion
 	// taken is closed when the writer takes the group, which makes room in the queue.
 	taken chan struct{}
 }
 
-// A movedRecord says which segment compaction read the record at an offset of the group from. The source is not
-// written to disk: recovery does without it, at the cost of more spans.
+// A movedRecord is a record that compaction is moving: at is its offset in the group, and source is the segment that it
+// was read from. The source is not written to disk: recovery does without it, at the cost of more spans.
 type movedRecord struct {
 	at     int
 	source *segment
@@ -223,9 +226,9 @@ type movedRecord struct {
 
 func newGroup(buffer []byte) *group {
 	return &group{
-		bytes:  append(buffer[:0], make([]byte, groupHeaderSize)...),
-		commit: &Commit{done: make(chan struct{})},
-		taken:  make(chan struct{}),
+		bytes:      append(buffer[:0], make([]byte, groupHeaderSize)...),
+		completion: &Completion{done: make(chan struct{})},
+		taken:      make(chan struct{}),
 	}
 }
 
@@ -262,17 +265,17 @@ func (q *writeQueue) whenReady(ctx context.Context, add func() error) error {
 	}
 }
 
-// commit is whenReady for a caller that also waits for the commit that add returns.
-func (q *writeQueue) commit(ctx context.Context, add func() (*Commit, error)) error {
-	var commit *Commit
+// commit is whenReady for a caller that also waits for the completion that add returns.
+func (q *writeQueue) commit(ctx context.Context, add func() (*Completion, error)) error {
+	var completion *Completion
 	err := q.whenReady(ctx, func() (err error) {
-		commit, err = add()
+		completion, err = add()
 		return err
 	})
 	if err != nil {
 		return err
 	}
-	return commit.Wait(ctx)
+	return completion.Wait(ctx)
 }
 
 func (q *writeQueue) checkWritable() error {
@@ -282,12 +285,12 @@ func (q *writeQueue) checkWritable() error {
 	return q.failure
 }
 
-// add queues a record whose commit waits for a sync. The caller has found the journal writable.
-func (q *writeQueue) add(r record, data []byte) *Commit { return q.addWithin(r, data, 0) }
+// add queues a record whose completion waits for a sync. The caller has found the journal writable.
+func (q *writeQueue) add(r record, data []byte) *Completion { return q.addWithin(r, data, 0) }
 
-// addWithin copies a record and its data into the pending group. If syncWithin is above zero, the commit need not wait
-// for the sync, which is then due within that time.
-func (q *writeQueue) addWithin(r record, data []byte, syncWithin time.Duration) *Commit {
+// addWithin copies a record and its data into the pending group. If syncWithin is above zero, the completion need not
+// wait for the sync, which is then due within that time.
+func (q *writeQueue) addWithin(r record, data []byte, syncWithin time.Duration) *Completion {
 	if q.pending.empty() {
 		q.wakeWriter.Notify()
 	}
@@ -296,28 +299,30 @@ func (q *writeQueue) addWithin(r record, data []byte, syncWithin time.Duration) 
 	} else {
 		q.pending.deadline = sooner(q.pending.deadline, time.Now().Add(syncWithin))
 	}
-	q.pending.bytes = appendRecord(q.pending.bytes, r, data)
+	// Room is left for the group's padding, or adding that could copy the whole group.
+	const maxPadding = recordHeaderSize + disk.Block
+	q.pending.bytes = appendRecord(slices.Grow(q.pending.bytes, recordHeaderSize+len(data)+maxPadding), r, data)
 	q.space.charge(diskCost(data))
-	return q.pending.commit
+	return q.pending.completion
 }
 
-// flush returns a commit that succeeds once all of a ledger's records are synced.
-func (q *writeQueue) flush(ws *writeState) *Commit {
+// syncLedger returns a completion that succeeds once all of a ledger's records are synced.
+func (q *writeQueue) syncLedger(ws *writeState) *Completion {
 	if !ws.buffered {
 		return ws.last
 	}
 	if q.closed {
-		refused := &Commit{done: make(chan struct{}), err: ErrClosed}
+		refused := &Completion{done: make(chan struct{}), err: ErrClosed}
 		close(refused.done)
 		return refused
 	}
 	q.pending.needsSync = true
 	q.wakeWriter.Notify()
-	return q.pending.commit
+	return q.pending.completion
 }
 
-// take returns the pending group, or nil if it asks for nothing, and the journal's failure if it has had one. The
-// next group gathers in buffer.
+// take returns the pending group, or nil if the group needs neither a write nor a sync. The error is the journal's
+// failure, if any. The next group gathers in buffer.
 func (q *writeQueue) take(buffer []byte) (*group, error) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
@@ -401,6 +406,8 @@ func (w *writer) run(ctx context.Context) {
 			w.unlessFailed(w.syncBuffered)
 		case <-w.idleTimer.C:
 			w.unlessFailed(w.writeSyncMarker)
+		case <-w.wakeRoll:
+			w.unlessFailed(w.rollEarly)
 		case <-ctx.Done():
 			w.commitPending()
 			w.unlessFailed(w.syncBuffered)
@@ -412,8 +419,8 @@ func (w *writer) run(ctx context.Context) {
 }
 
 func (w *writer) unlessFailed(write func() error) {
-	if w.ReadOnly() == nil {
-		w.noteWriteResult(write())
+	if w.ReadOnlyErr() == nil {
+		w.checkWrite(write())
 	}
 }
 
@@ -425,7 +432,7 @@ func (w *writer) commitPending() {
 	}
 	close(g.taken)
 	if err == nil && g.empty() {
-		// A group without records comes from flush, which asks only for a sync.
+		// A group without records comes from syncLedger, which asks only for a sync.
 		err = w.syncBuffered()
 	} else if err == nil {
 		err = w.write(g)
@@ -433,10 +440,10 @@ func (w *writer) commitPending() {
 	if errors.Is(err, errDiskFull) {
 		w.refuseForSpace(g)
 	} else if err != nil {
-		w.noteWriteResult(err) // This makes the journal read-only.
-		g.commit.err = w.ReadOnly()
+		w.checkWrite(err) // This makes the journal read-only.
+		g.completion.err = w.ReadOnlyErr()
 	}
-	close(g.commit.done)
+	close(g.completion.done)
 	w.buffer = g.bytes
 	if cap(w.buffer) > 2*groupLimit {
 		w.buffer = nil // A rare huge entry must not pin its memory.
@@ -534,6 +541,9 @@ func (w *writer) publish(g *group, at, size int64) {
 	moves := g.moves
 	for i, r := range g.records {
 		s.memoryIndex.apply(r, slot{uint32(at) + uint32(i), uint32(recordSize(g.bytes[i:]))})
+		if r.kind == kindEntry {
+			s.Unerased++
+		}
 		l := w.table.ledgers[r.ledger]
 		if len(moves) > 0 && moves[0].at == i {
 			source := moves[0].source
@@ -590,80 +600,8 @@ func (w *writer) refuseForSpace(g *group) {
 		for _, r := range g.records {
 			w.admission.rollBack(r.ledger)
 		}
-		g.commit.err = errDiskFull
+		g.completion.err = errDiskFull
 	}
 	close(next.taken)
-	close(next.commit.done)
-}
-
-// allocate finds space for a group in the current segment or the next, or fails with errDiskFull.
-func (w *writer) allocate(size int64) error {
-	if s := w.segment; s != nil && s.written < w.segmentSize && !s.missing.Load() {
-		if err := w.growSegment(size); !errors.Is(err, errDiskFull) || s.written == firstGroup {
-			return err
-		}
-	}
-	if err := w.rollSegment(); err != nil {
-		return err
-	}
-	return w.growSegment(size)
-}
-
-// growSegment lengthens the segment's file if a group would run past its end.
-func (w *writer) growSegment(size int64) error {
-	s := w.segment
-	end := s.written + size + paddingSize(s.written, size)
-	if end <= s.Size {
-		return nil
-	}
-	err := w.space.fitWithinLimit(end - s.Size)
-	if err == nil {
-		err = resize(w.file, end)
-	}
-	if w.space.noteIfFull(err) {
-		return errDiskFull
-	}
-	return err
-}
-
-// rollSegment moves on to the segment that the preparer has ready.
-func (w *writer) rollSegment() error {
-	if err := w.syncBuffered(); err != nil {
-		return err
-	}
-	select {
-	case next := <-w.prepared:
-		if next.segment == nil {
-			return errDiskFull
-		}
-		w.endSegment()
-		w.segment, w.file = next.segment, next.file
-		w.zeroed = 0
-		return nil
-	case <-w.failed:
-		return w.ReadOnly()
-	}
-}
-
-// endSegment closes the current segment, if there is one, and passes it to the sealer.
-func (w *writer) endSegment() {
-	s := w.segment
-	if s == nil {
-		return
-	}
-	_ = w.file.Close() // All that was confirmed has been synced.
-	w.segment, w.file = nil, nil
-
-	w.mu.Lock()
-	if w.failure != nil {
-		w.mu.Unlock()
-		return
-	}
-	s.End = s.written
-	checkpoint := encodeCheckpoint(w.table, s.Number)
-	w.mu.Unlock()
-	select {
-	case w.full <- fullSegment{s, checkpoint}:
-	case <-w.failed:
-	}
+	close(next.completion.done)
 }

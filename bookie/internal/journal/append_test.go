@@ -18,8 +18,8 @@ func TestOnlyTheNextEntryIsAccepted(t *testing.T) {
 	r := newFixture(t)
 	r.wantErr(r.tryAppend(entries(1, 1, 2)...), ErrOutOfOrder)
 	r.fill(1, 0, 2)
-	commit, refusals, err := r.Append(t.Context(), slices.Concat(entries(1, 1, 3), entries(1, 4, 5), entries(2, 0, 1)))
-	r.must(errors.Join(err, commit.Wait(t.Context())))
+	completion, refusals, err := r.Append(t.Context(), slices.Concat(entries(1, 1, 3), entries(1, 4, 5), entries(2, 0, 1)))
+	r.must(errors.Join(err, completion.Wait(t.Context())))
 	if len(refusals) != 2 || refusals[0].Index != 0 || refusals[1].Index != 2 {
 		t.Fatalf("refused %v; want the repeat and the one after a gap", refusals)
 	}
@@ -48,22 +48,22 @@ func TestFullQueueSlowsSendersAndDrainsAsOneGroup(t *testing.T) {
 		r.fill(1, 0, 1)
 		synctest.Wait()
 		hold := r.disk.HoldSyncs(segmentSuffix)
-		var commits []*Commit
+		var completions []*Completion
 		var sender sync.WaitGroup
 		sender.Go(func() {
 			for _, e := range entries(1, 1, 100) {
-				commit, _, _ := r.Append(r.t.Context(), []Entry{e})
-				commits = append(commits, commit)
+				completion, _, _ := r.Append(r.t.Context(), []Entry{e})
+				completions = append(completions, completion)
 				<-hold.Reached()
 			}
 		})
 		synctest.Wait()
-		if admitted, groups := len(commits), len(slices.Compact(slices.Clone(commits))); admitted < 10 || admitted > 40 || groups != 2 {
+		if admitted, groups := len(completions), len(slices.Compact(slices.Clone(completions))); admitted < 10 || admitted > 40 || groups != 2 {
 			r.t.Errorf("%d entries were admitted to %d groups while the disk hung", admitted, groups)
 		}
 		hold.Release()
 		sender.Wait()
-		r.must(commits[len(commits)-1].Wait(r.t.Context()))
+		r.must(completions[len(completions)-1].Wait(r.t.Context()))
 		r.wantEntries(1, 0, 100)
 	})
 }
@@ -83,7 +83,7 @@ func TestFailedSyncIsNeverRetriedAndLeavesReadsAndFences(t *testing.T) {
 				return fail(op)
 			})
 			r.wantErr(r.tryAppend(entries(1, 3, 6)...), ErrReadOnly)
-			r.wantErr(r.ReadOnly(), syscall.EIO)
+			r.wantErr(r.ReadOnlyErr(), syscall.EIO)
 			r.wantErr(r.tryAppend(entries(2, 0, 1)...), ErrReadOnly)
 			r.wantErr(r.Delete(t.Context(), []Tombstone{{1, 2}}), ErrReadOnly)
 			r.wantErr(r.Fence(1).Wait(t.Context()), ErrReadOnly)

@@ -56,7 +56,7 @@ func (s *sealer) run(full <-chan fullSegment) {
 				waiting = append(waiting, <-full)
 			}
 			for _, last = range waiting {
-				if s.ReadOnly() != nil || !s.noteWriteResult(s.store.saveIndex(last.segment, last.segment.memoryIndex)) {
+				if s.ReadOnlyErr() != nil || !s.checkWrite(s.store.saveIndex(last.segment, last.segment.memoryIndex)) {
 					return
 				}
 			}
@@ -65,7 +65,7 @@ func (s *sealer) run(full <-chan fullSegment) {
 		retry = nil
 		if err := s.files.saveCheckpoint(last.checkpoint, last.segment.Number); s.space.noteIfFull(err) {
 			retry = time.After(spaceInterval)
-		} else if !s.noteWriteResult(err) {
+		} else if !s.checkWrite(err) {
 			return
 		}
 		s.wakeReclaimer.Notify()
@@ -84,7 +84,7 @@ func encodeCheckpoint(t *table, covered int64) []byte {
 	for id, l := range t.ledgers {
 		put(id, l.stamp, l.length, int64(len(l.spans)))
 		for _, s := range l.spans {
-			put(s.first, s.limit, s.from, s.to)
+			put(s.first, s.limit, s.firstSegment, s.lastSegment)
 		}
 		put(int64(len(l.ignored)))
 		for _, e := range l.ignored {
@@ -116,7 +116,7 @@ func decodeCheckpoint(b []byte) (t *table, covered int64, err error) {
 		l := &storedLedger{stamp: next(), length: next()}
 		for spans, end := next(), int64(0); spans > 0 && ok; spans-- {
 			s := span{interval{next(), next()}, next(), next()}
-			ok = ok && end <= s.first && !s.empty() && s.limit <= l.length && s.from <= s.to
+			ok = ok && end <= s.first && !s.empty() && s.limit <= l.length && s.firstSegment <= s.lastSegment
 			l.spans = append(l.spans, s)
 			end = s.limit
 		}

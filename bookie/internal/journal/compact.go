@@ -1,7 +1,7 @@
 package journal
 
 // This file gets disk space back. The reclaimer frees the segments that have no live entry, and has the compactor
-// move the live entries out of those that have few.
+// move the live entries out of those that have few. It also runs the eraser.
 
 import (
 	"cmp"
@@ -37,15 +37,18 @@ type reclaimer struct {
 	freed wake.Signal
 }
 
-func (r *reclaimer) run(ctx context.Context, compactor *compactor) {
+func (r *reclaimer) run(ctx context.Context, compactor *compactor, eraser *eraser) {
 	tick := time.NewTicker(spaceInterval)
 	defer tick.Stop()
-	for r.ReadOnly() == nil {
+	for r.ReadOnlyErr() == nil {
 		began := time.Now()
-		live, dead := r.classify(ctx)
+		segments := r.listCheckpointed()
+		live, dead := r.classify(ctx, segments)
 		// The pause keeps measuring to a small share of the time, however often ledgers are deleted.
 		pause := min(4*time.Since(began), maxReclaimPause)
-		if !r.space.checkRetryable(r.free(dead)) {
+		// Tails go before their files are reused, or old contents could pass from one segment to the next for ever.
+		if !r.space.checkRetryableWrite(r.truncateTails(segments)) || !r.space.checkRetryableWrite(r.free(dead)) ||
+			!r.space.checkRetryableWrite(eraser.step(ctx, live)) {
 			return
 		}
 		compactor.compact(ctx, live)
@@ -61,23 +64,36 @@ func (r *reclaimer) run(ctx context.Context, compactor *compactor) {
 	}
 }
 
-// noteGarbage has the reclaimer measure again the segments that hold some entries. The caller holds the journal's lock,
-// and is about to remove the entries from their spans.
+// noteGarbage tells the reclaimer to measure again the segments that hold some entries. The caller holds the journal's
+// lock, and is about to remove the entries from their spans.
 func (st *state) noteGarbage(l *storedLedger, entries interval) {
 	for _, span := range l.overlapping(entries) {
-		for _, s := range st.segments.between(span.from, span.to) {
+		for _, s := range st.segments.between(span.firstSegment, span.lastSegment) {
 			s.measured.Store(false)
+			s.hasGarbage = true
 		}
 		st.wakeReclaimer.Notify()
 	}
 }
 
+func (r *reclaimer) listCheckpointed() segmentList {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.segments.between(1, r.checkpointed)
+}
+
+func (r *reclaimer) truncateTails(segments segmentList) error {
+	for _, s := range segments {
+		if err := r.store.truncateTail(s); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
 // classify sorts the checkpointed segments by whether they have live entries. A dead segment stays dead, since whatever
 // is written later goes to later segments.
-func (r *reclaimer) classify(ctx context.Context) (live []*segment, dead map[*segment]bool) {
-	r.mu.Lock()
-	segments := r.segments.between(1, r.checkpointed)
-	r.mu.Unlock()
+func (r *reclaimer) classify(ctx context.Context, segments segmentList) (live []*segment, dead map[*segment]bool) {
 	dead = make(map[*segment]bool)
 	for _, s := range segments {
 		if ctx.Err() != nil {
@@ -97,15 +113,16 @@ func (r *reclaimer) classify(ctx context.Context) (live []*segment, dead map[*se
 	return live, dead
 }
 
-// measure brings a segment's liveBytes up to date.
+// measure brings a segment's liveEntries and liveBytes up to date.
 func (r *reclaimer) measure(s *segment) error {
 	if s.measured.Swap(true) {
 		return nil
 	}
 	err := r.store.withIndex(s, func(x index) error {
-		s.liveBytes = 0
+		s.liveEntries, s.liveBytes = 0, 0
 		return r.store.walkLive(s, x, func(row row, e extent) error {
 			size, err := sizeOfEntries(x, row, e.interval)
+			s.liveEntries += e.limit - e.first
 			s.liveBytes += size + rowSize + (e.limit-e.first)*slotSize
 			return err
 		})
@@ -116,7 +133,7 @@ func (r *reclaimer) measure(s *segment) error {
 	return err
 }
 
-// postponeReclaim has the reclaimer skip, for a while, a segment that cannot be read.
+// postponeReclaim makes the reclaimer skip, for a while, a segment that cannot be read or erased.
 func (st *state) postponeReclaim(s *segment, err error) {
 	s.retryAt = time.Now().Add(time.Minute)
 	st.logger.Warn("cannot reclaim a segment for now", "segment", s.Number, "error", err)
@@ -131,8 +148,8 @@ func (r *reclaimer) free(dead map[*segment]bool) error {
 	r.unlistSegments(func(s *segment) bool { return dead[s] })
 	// If not even the manifest fits, the files go all the same. A start that misses them finds that the table places
 	// nothing there.
-	if !r.space.checkRetryable(r.files.saveManifest()) || r.ReadOnly() != nil {
-		return r.ReadOnly()
+	if !r.space.checkRetryableWrite(r.files.saveManifest()) || r.ReadOnlyErr() != nil {
+		return r.ReadOnlyErr()
 	}
 	for s := range dead {
 		// A read that is under way gets an empty index, and so does not try to rebuild it.
@@ -264,7 +281,7 @@ func (c *compactor) flush(ctx context.Context) error {
 	if len(moves) == 0 {
 		return nil
 	}
-	err := c.queue.commit(ctx, func() (commit *Commit, _ error) {
+	err := c.queue.commit(ctx, func() (completion *Completion, _ error) {
 		pending := c.queue.pending
 		for _, m := range moves {
 			// Records that followed a tombstone would bring the ledger back.
@@ -273,10 +290,10 @@ func (c *compactor) flush(ctx context.Context) error {
 			}
 			for i, data := range m.entries {
 				pending.moves = append(pending.moves, movedRecord{len(pending.bytes), m.from.segment})
-				commit = c.queue.add(record{kindEntry, m.from.ledger, m.first + int64(i), m.from.stored.stamp}, data)
+				completion = c.queue.add(record{kindEntry, m.from.ledger, m.first + int64(i), m.from.stored.stamp}, data)
 			}
 		}
-		return commit, nil
+		return completion, nil
 	})
 	if errors.Is(err, errNoSpace) {
 		// An entry may be too large for the room, and must not hold up other segments.

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/internal/disk/disktest"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 // An account is what a workload knows of one ledger.
@@ -126,7 +127,7 @@ func (w *workload) play() {
 	w.append(30, 5)
 	w.copy(1, 14, 7)
 	w.append(3, 5, 6)
-	w.step(func() error { w.stop(); return w.ReadOnly() })
+	w.step(func() error { w.stop(); return w.ReadOnlyErr() })
 	w.step(w.tryStart)
 	w.delete(5, 15)
 	for range 3 {
@@ -229,7 +230,7 @@ func TestCrashAtEveryChangeLosesNothingConfirmed(t *testing.T) {
 			for seed := range c.seeds {
 				n := 1
 				for playWithFault(t, seed, n, c.fault, recoverTwice) && !t.Failed() {
-					n++
+					n += testkit.Stride()
 				}
 			}
 		})
@@ -239,7 +240,7 @@ func TestCrashAtEveryChangeLosesNothingConfirmed(t *testing.T) {
 func TestCrashAtEveryChangeOfRecoveryLosesNothingConfirmed(t *testing.T) {
 	t.Parallel()
 	faults := []error{disktest.ErrPowerCut, disktest.ErrKilled}
-	for n, more := 1, true; more && !t.Failed(); n += 17 {
+	for n, more := 1, true; more && !t.Failed(); n += 17 * testkit.Stride() {
 		for m, recovered := 1, false; !recovered && !t.Failed(); m++ {
 			more = playWithFault(t, uint64(m), n, faults[m%2], func(w *workload) {
 				w.disk.Inject(disktest.Nth(m, disktest.ErrPowerCut))
@@ -255,7 +256,7 @@ func TestCrashAtEveryChangeOfRecoveryLosesNothingConfirmed(t *testing.T) {
 func TestRecoveryOutlastsCrashAfterCrash(t *testing.T) {
 	t.Parallel()
 	faults := []error{disktest.ErrPowerCut, disktest.ErrKilled}
-	for n, more := 1, true; more && !t.Failed(); n += 3 {
+	for n, more := 1, true; more && !t.Failed(); n += 3 * testkit.Stride() {
 		more = playWithFault(t, 9, n, faults[n%2], func(w *workload) {
 			// Each recovery gets one change further than the one before.
 			for m := 1; ; m++ {

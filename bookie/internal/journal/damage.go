@@ -4,6 +4,7 @@ package journal
 // disk can be read at all.
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -37,7 +38,7 @@ func (d *DamageReports) Next(n int) (ledgers []int64) {
 	return ledgers
 }
 
-// Report has a ledger reported until it is repaired or deleted.
+// Report names a ledger in heartbeats until it is repaired or deleted.
 func (d *DamageReports) Report(ledger int64) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -126,7 +127,8 @@ func (h *readHealth) observe(err error) {
 	case err == nil:
 		h.failures.Store(0)
 		return
-	case errors.Is(err, ErrDamaged) || errors.Is(err, ErrNoEntry) || disk.IsExhausted(err):
+	case errors.Is(err, ErrDamaged), errors.Is(err, ErrNoEntry), disk.IsExhausted(err),
+		errors.Is(err, context.Canceled):
 		return
 	}
 	failures := h.failures.Add(1)

@@ -28,7 +28,7 @@ const (
 // A directory names and opens the journal's files. It does not change once the workers have started.
 type directory struct {
 	root string
-	// fs is for writing. Once the journal is recovered it is retrying, which waits out a shortage of descriptors.
+	// fs is for writing. After recovery it is set to retrying, which waits out a shortage of descriptors.
 	fs       disk.FS
 	retrying *retryingFS
 	// readFS fails at once for want of a descriptor, since a reader that waited might be holding others.
@@ -66,6 +66,24 @@ func (d *directory) withFile(path string, use func(disk.File) error) error {
 	// Whoever writes also syncs, so closing has no error left to report.
 	defer func() { _ = file.Close() }()
 	return use(file)
+}
+
+// change opens a file for write to change, and then syncs it. It does nothing if the file is missing.
+func (d *directory) change(path string, write func(disk.File) error) error {
+	file, err := d.fs.Open(path)
+	if isMissing(err) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	defer func() { _ = file.Close() }()
+	if err := write(file); err != nil {
+		return err
+	}
+	if err = file.Sync(); err != nil {
+		file.Evict() // Otherwise the next run could find the change in the cache, though the disk lacks it.
+	}
+	return err
 }
 
 func (d *directory) openOrCreate(path string) (disk.File, error) {

@@ -59,7 +59,7 @@ func TestAShortageOfDescriptorsOrMemoryOnlyDelaysWrites(t *testing.T) {
 				appended <- err
 			}()
 			r.awaitShortage(errExhausted)
-			r.must(r.ReadOnly())
+			r.must(r.ReadOnlyErr())
 			r.wantEntries(1, 0, 1)
 
 			r.disk.Inject(nil)

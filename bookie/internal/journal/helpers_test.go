@@ -28,17 +28,20 @@ func TestMain(m *testing.M) {
 }
 
 const (
-	testDir         = "/data"
-	testSegmentSize = 8 << 10
+	testDir           = "/data"
+	testSegmentSize   = 8 << 10
+	testEraseInterval = 5 * time.Minute
+	firstEraseDelay   = testEraseInterval / firstEraseDivisor
 )
 
 func options(fsys disk.FS, dir string, segmentSize int64) Options {
 	return Options{
-		FS:          fsys,
-		Dir:         dir,
-		SegmentSize: segmentSize,
-		Logger:      slog.New(slog.DiscardHandler),
-		OnSync:      func(int64, time.Duration) {},
+		FS:            fsys,
+		Dir:           dir,
+		SegmentSize:   segmentSize,
+		EraseInterval: testEraseInterval,
+		Logger:        slog.New(slog.DiscardHandler),
+		OnSync:        func(int64, time.Duration) {},
 	}
 }
 
@@ -133,9 +136,9 @@ func entries(ledger, first, limit int64) (all []Entry) {
 
 // tryAppend commits entries as one group, and returns the first refusal if any.
 func (r *fixture) tryAppend(batch ...Entry) error {
-	commit, refusals, err := r.Append(r.t.Context(), batch)
+	completion, refusals, err := r.Append(r.t.Context(), batch)
 	if err == nil {
-		err = commit.Wait(r.t.Context())
+		err = completion.Wait(r.t.Context())
 	}
 	if err == nil && len(refusals) > 0 {
 		err = refusals[0].Err

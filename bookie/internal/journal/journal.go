@@ -9,18 +9,19 @@
 //     is written and has a deadline for its sync. A fence, a copy or the end of its segment syncs it sooner.
 //   - A ledger grows only by its next entry, and takes no append once it is fenced.
 //   - An entry leaves only when a tombstone deletes its ledger, or as known damage. If entries may have been lost
-//     without trace, the journal stays unsure of the runs that wrote them.
-//   - A run never writes to an earlier run's segment. The manifest records where a torn tail was cut, so whatever
+//     without trace, Length never again gives a sure answer for the runs that wrote them.
+//   - The data of a deleted entry is erased from every file. Erasure never changes a live record.
+//   - A run never appends to an earlier run's segment. The manifest records where a torn tail was cut, so whatever
 //     survives beyond the cut is never read again.
-//   - After a failed write or sync, nothing more is written. A full disk fails no write, because a group's space is
-//     allocated first. A shortage of descriptors or memory is waited out.
+//   - After a failed write or sync, nothing more is written. A full disk does not count as such a failure, because a
+//     group's space is allocated before it is written. The journal waits out a shortage of descriptors or memory.
 //
 // To follow an append, read append.go; to follow a read, read.go. These parts each run on a goroutine of their own:
 //
-//	writer     append.go      commits groups
-//	preparer   segment.go     has the next segment ready for the writer, and keeps the reserve filled
+//	writer     append.go      commits groups, and rolls from one segment to the next (roll.go)
+//	preparer   segment.go     makes the next segment for the writer, and keeps the reserve of spare files filled
 //	sealer     checkpoint.go  saves the index of each full segment, and then a checkpoint of the table
-//	reclaimer  compact.go     frees dead segments, and compacts sparse ones
+//	reclaimer  compact.go     frees dead segments, compacts sparse ones, and erases dead entries (erase.go)
 //	scrubber   scrub.go       reads everything that is stored, to find damage
 //
 // The other parts run on their callers' goroutines. Each part's comment says what guards its fields.
@@ -61,7 +62,9 @@ type Options struct {
 	SegmentSize int64
 	// MaxDisk is how much the files may take together, or 0 for no limit.
 	MaxDisk int64
-	Logger  *slog.Logger
+	// EraseInterval is how often dead entries are erased. An entry is gone by the end of the third pass after it dies.
+	EraseInterval time.Duration
+	Logger        *slog.Logger
 	// OnSync is told how many bytes each sync covered, and how long it took.
 	OnSync func(bytes int64, took time.Duration)
 }
@@ -92,6 +95,8 @@ type state struct {
 	dir         *directory
 	// wakeReclaimer is signalled when a segment may have lost entries.
 	wakeReclaimer wake.Signal
+	// wakeRoll asks the writer to end a segment for the eraser.
+	wakeRoll wake.Signal
 	// failed is closed when failure is set.
 	failed chan struct{}
 
@@ -103,6 +108,8 @@ type state struct {
 	segments segmentList
 	// checkpointed is the last segment that the saved checkpoint covers.
 	checkpointed int64
+	// endThrough is the last segment that the writer is to end without waiting for it to fill.
+	endThrough int64
 	// failure is the write or sync error that has made the journal read-only.
 	failure error
 }
@@ -114,6 +121,7 @@ func Open(opts Options) (*Journal, error) {
 		logger:        opts.Logger,
 		dir:           &directory{root: opts.Dir, fs: opts.FS, readFS: opts.FS},
 		wakeReclaimer: wake.NewSignal(),
+		wakeRoll:      wake.NewSignal(),
 		failed:        make(chan struct{}),
 		table:         newTable(),
 	}
@@ -132,11 +140,11 @@ func Open(opts Options) (*Journal, error) {
 	if err := j.recover(); err != nil {
 		return nil, err
 	}
-	j.startWorkers(opts.OnSync)
+	j.startWorkers(opts)
 	return j, nil
 }
 
-func (j *Journal) startWorkers(onSync func(int64, time.Duration)) {
+func (j *Journal) startWorkers(opts Options) {
 	ctx, cancel := context.WithCancel(context.Background())
 	j.stopWorkers = cancel
 	j.dir.retryShortages(ctx, j.logger)
@@ -149,7 +157,7 @@ func (j *Journal) startWorkers(onSync func(int64, time.Duration)) {
 	)
 	j.writer = &writer{
 		state: j.state, queue: j.queue, admission: j.admission, space: j.space, damage: j.Damage,
-		onSync: onSync, prepared: prepared, full: full,
+		onSync: opts.OnSync, prepared: prepared, full: full,
 	}
 	preparer := &preparer{state: j.state, space: j.space, files: j.stateFiles}
 	sealer := &sealer{state: j.state, space: j.space, store: j.store, files: j.stateFiles}
@@ -160,7 +168,7 @@ func (j *Journal) startWorkers(onSync func(int64, time.Duration)) {
 	})
 	j.workers.Go(func() { preparer.run(prepared, freed, writerDone) })
 	j.workers.Go(func() { sealer.run(full) })
-	j.workers.Go(func() { reclaimer.run(ctx, newCompactor(j)) })
+	j.workers.Go(func() { reclaimer.run(ctx, newCompactor(j), newEraser(j, opts.EraseInterval)) })
 }
 
 // Close commits what is pending and seals the last segment, so that the next Open has nothing to replay.
@@ -173,16 +181,16 @@ func (j *Journal) Close() {
 	j.Runs.end()
 }
 
-// ReadOnly returns why the journal takes no more writes in this run, or nil.
-func (st *state) ReadOnly() error {
+// ReadOnlyErr returns why the journal takes no more writes in this run, or nil.
+func (st *state) ReadOnlyErr() error {
 	st.mu.Lock()
 	defer st.mu.Unlock()
 	return st.failure
 }
 
-// noteWriteResult reports whether a write or sync succeeded, and makes the journal read-only if it did not. A retry
-// would be unsafe: the kernel may have dropped the pages that it could not write, and would then report success.
-func (st *state) noteWriteResult(err error) bool {
+// checkWrite makes the journal read-only if a write or sync has failed, and reports whether it succeeded. A retry would
+// be unsafe: the kernel may have dropped the pages that it could not write, and would then report success.
+func (st *state) checkWrite(err error) bool {
 	if err == nil {
 		return true
 	}
@@ -199,7 +207,7 @@ func (st *state) noteWriteResult(err error) bool {
 	return false
 }
 
-// Shortage returns nil, or says that appends and repairs are waiting for space, descriptors or memory.
+// Shortage returns an error while a lack of space, descriptors or memory holds up appends and repairs.
 func (j *Journal) Shortage() error { return j.space.anyShortage() }
 
 // Unsynced returns how many bytes have been written and not yet synced.
@@ -213,7 +221,7 @@ func (j *Journal) Hung(limit time.Duration) bool {
 
 // Counts are running totals, for metrics.
 type Counts struct {
-	CompactedBytes, ScrubbedBytes, ScrubPasses, FreedSegments, DamagedEntries atomic.Int64
+	CompactedBytes, ErasedBytes, ScrubbedBytes, ScrubPasses, FreedSegments, DamagedEntries atomic.Int64
 }
 
 // Usage is how much a journal holds.

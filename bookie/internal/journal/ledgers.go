@@ -9,16 +9,16 @@ import (
 	"slices"
 )
 
-// Fence makes the journal refuse every later append to a ledger, and returns a commit that succeeds once the earlier
-// ones are synced. It writes nothing and never waits.
-func (j *Journal) Fence(ledger int64) *Commit {
+// Fence makes the journal refuse every later append to a ledger, and returns a completion that succeeds once the
+// earlier appends are synced. It writes nothing and never waits.
+func (j *Journal) Fence(ledger int64) *Completion {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	// A deleted ledger is refused already, and no second tombstone would come to remove a new write state.
+	// A deleted ledger is refused already. A new write state for it would leak, since only a tombstone removes one.
 	if j.admission.ledgers[ledger] == nil && j.table.deleted(ledger) {
 		return nil
 	}
-	return j.queue.flush(j.admission.fence(ledger)) //mutant:sync-at-fence
+	return j.queue.syncLedger(j.admission.fence(ledger)) //mutant:sync-at-fence
 }
 
 // Fenced returns those of the ledgers that were fenced in this run, were deleted lately, or are of an earlier era.
@@ -35,8 +35,8 @@ func (j *Journal) Fenced(ledgers []int64) []int64 {
 	return fenced
 }
 
-// Length returns how many of a ledger's entries are held, up to the first that is known to be damaged. The answer is
-// sure if the given run synced no entry beyond them.
+// Length returns how many of a ledger's entries are held, up to the first that is known to be damaged. sure is true if
+// the journal is certain that the given run synced no entry beyond that length.
 func (j *Journal) Length(ledger, run int64) (length int64, sure bool) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
@@ -66,8 +66,8 @@ type Copy struct {
 	repair        bool
 }
 
-// NewCopy returns a Copy with the stamp that the metastore gave it. A repair can wait for space. Any other copy is for
-// a ledger's recovery, and may use the space that is held back.
+// NewCopy returns a Copy with the stamp that the metastore gave it. If repair is true, the copy is refused while space
+// is short. Otherwise it is for a ledger's recovery, and may use the space that appends leave free.
 func (j *Journal) NewCopy(ledger, stamp int64, repair bool) Copy {
 	return Copy{j, ledger, stamp, repair}
 }
@@ -77,7 +77,7 @@ func (c Copy) Begin(ctx context.Context) error {
 	j := c.journal
 	j.mu.Lock()
 	ws := j.admission.fence(c.ledger)
-	commit := j.queue.flush(ws)
+	completion := j.queue.syncLedger(ws)
 	stamped := ws.stamp >= c.stamp
 	shortage := j.space.shortage
 	j.mu.Unlock()
@@ -85,7 +85,7 @@ func (c Copy) Begin(ctx context.Context) error {
 	case c.repair && shortage != nil:
 		return shortage
 	case stamped:
-		return commit.Wait(ctx)
+		return completion.Wait(ctx)
 	}
 	return c.write(ctx, 0, func(ws *writeState) error {
 		ws.last = j.queue.add(record{kind: kindStamp, ledger: c.ledger, stamp: c.stamp}, nil)
@@ -152,7 +152,7 @@ func (c Copy) ignoreDamage(ws *writeState, entries interval) {
 // It calls add with the journal's lock held.
 func (c Copy) write(ctx context.Context, first int64, add func(*writeState) error) error {
 	j := c.journal
-	return j.queue.commit(ctx, func() (*Commit, error) {
+	return j.queue.commit(ctx, func() (*Completion, error) {
 		ws := j.admission.fence(c.ledger)
 		// Nothing would ever delete a copy that arrived after its own tombstone.
 		if c.stamp < max(ws.deleting, j.table.tombstones[c.ledger]) {
@@ -174,19 +174,19 @@ type Tombstone struct {
 
 // Delete applies tombstones, and returns once they are synced.
 func (j *Journal) Delete(ctx context.Context, tombstones []Tombstone) error {
-	return j.queue.commit(ctx, func() (commit *Commit, _ error) {
+	return j.queue.commit(ctx, func() (completion *Completion, _ error) {
 		for _, t := range tombstones {
 			// Ids and stamps come from one sequence, so no copy has a stamp below its ledger's id.
 			if t.Stamp <= t.Ledger {
 				continue
 			}
 			if ws := j.admission.fence(t.Ledger); ws.stamp < t.Stamp { //mutant:tombstone-stamp
-				commit = j.queue.add(record{kind: kindTombstone, ledger: t.Ledger, stamp: t.Stamp}, nil)
-				*ws = writeState{fenced: true, deleting: max(ws.deleting, t.Stamp), last: commit}
+				completion = j.queue.add(record{kind: kindTombstone, ledger: t.Ledger, stamp: t.Stamp}, nil)
+				*ws = writeState{fenced: true, deleting: max(ws.deleting, t.Stamp), last: completion}
 				j.admission.floor = max(j.admission.floor, t.Ledger)
 			}
 		}
-		return commit, nil
+		return completion, nil
 	})
 }
 

@@ -29,11 +29,14 @@ type segmentInfo struct {
 	Size int64 `json:"size"`
 	// End is the offset at which a sealed segment's groups end. It is zero until the segment is sealed.
 	End int64 `json:"end,omitempty"`
+	// Unerased counts the records of entries that have not been erased, so there is something to erase unless as many
+	// are live. It is zero if that is not known, as in a manifest of format 1.
+	Unerased int64 `json:"unerased,omitempty"`
 }
 
 func (i segmentInfo) sealed() bool { return i.End > 0 }
 
-// History is what the journal remembers of its runs, and so of what it can be sure of.
+// History is what the journal remembers of its runs, which decides whether it can be sure that it has lost nothing.
 type History struct {
 	Run int64 `json:"run"`
 	// UnsureThrough is the last run whose confirmed entries may have been lost without trace.
@@ -122,8 +125,8 @@ func (r *Runs) end() {
 	_ = r.files.saveManifest() // If this fails, the next run is merely less sure.
 }
 
-// Abandon counts the current run as unclean, because it is ending before the metastore has recorded it. A copy of this
-// directory may have taken the same number, so a clean end proves nothing.
+// Abandon counts the current run as unclean, because the metastore has yet to record it or has rejected it. Another
+// process may have stored more under the same number, so a clean end proves nothing.
 func (r *Runs) Abandon() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -230,7 +233,7 @@ func (sf *stateFiles) save(f *stateFile, contents []byte) error {
 	}
 	if err := sf.space.replaceFile(sf.dir.path(f.name), contents); err != nil {
 		// The failure is recorded before the file's lock is released, so that nobody else tries again.
-		sf.space.checkRetryable(err)
+		sf.space.checkRetryableWrite(err)
 		return err
 	}
 	sf.space.stateFileBytes.Add(int64(len(contents) - len(f.contents)))
@@ -243,9 +246,9 @@ func (sf *stateFiles) scrub() {
 	for _, f := range []*stateFile{&sf.manifest, &sf.checkpoint} {
 		f.mu.Lock()
 		data, err := disk.ReadFile(sf.dir.fs, sf.dir.path(f.name))
-		if (err != nil || !bytes.Equal(data, f.contents)) && sf.ReadOnly() == nil {
+		if (err != nil || !bytes.Equal(data, f.contents)) && sf.ReadOnlyErr() == nil {
 			sf.logger.Warn("a file is missing or damaged; writing it again", "file", f.name, "error", err)
-			sf.space.checkRetryable(sf.space.replaceFile(sf.dir.path(f.name), f.contents))
+			sf.space.checkRetryableWrite(sf.space.replaceFile(sf.dir.path(f.name), f.contents))
 		}
 		f.mu.Unlock()
 	}

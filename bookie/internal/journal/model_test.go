@@ -7,7 +7,7 @@ import (
 	"testing"
 )
 
-// Whatever the mix of appends, damage, repairs, deletes, compaction and restarts, the journal
+// Whatever the mix of appends, damage, repairs, deletes, compaction, erasure and restarts, the journal
 // finds the newest record of each entry and frees no segment that has one.
 func TestJournalFollowsItsModel(t *testing.T) {
 	type copyOf struct {
@@ -52,6 +52,7 @@ func TestJournalFollowsItsModel(t *testing.T) {
 					*c = copyOf{fenced: true, damaged: make(map[int64]bool)}
 					if choice == 10 {
 						*slot = 0
+						elapse(firstEraseDelay)
 					}
 				default:
 					idle()

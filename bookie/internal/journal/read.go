@@ -23,7 +23,7 @@ const (
 	// A read of largeRead or more uses direct I/O. Read-ahead would fetch other ledgers' entries, and push pages that
 	// are in use out of the cache.
 	largeRead = 128 << 10
-	// A read that meets damage looks for its end, in up to maxProbes reads of probeBytes each.
+	// A read that meets damage looks for where the damage ends, in up to maxProbes reads of probeBytes each.
 	maxProbes  = 64
 	probeBytes = 1 << 20
 )
@@ -40,10 +40,18 @@ func (*DamageError) Unwrap() error { return ErrDamaged }
 // Read returns one or more consecutive entries of a ledger, from first and below limit. They fit in maxBytes, unless
 // the first alone is larger. The journal remembers any damage that it meets.
 func (j *Journal) Read(ledger, first, limit int64, maxBytes int) ([][]byte, error) {
+	return j.ReadReserving(ledger, first, limit, maxBytes, nil)
+}
+
+// ReadReserving is Read for a caller that bounds its memory. Before any entry is fetched, it calls reserve with the
+// most bytes that the entries can take. reserve may wait, or end the read by returning context.Canceled.
+func (j *Journal) ReadReserving(
+	ledger, first, limit int64, maxBytes int, reserve func(bytes int) error,
+) ([][]byte, error) {
 	if first < 0 || limit <= first {
 		return nil, fmt.Errorf("%w: there are no entries from %d up to %d", ErrInvalid, first, limit)
 	}
-	entries, err := j.reader.read(ledger, interval{first, limit}, maxBytes)
+	entries, err := j.reader.read(ledger, interval{first, limit}, maxBytes, reserve)
 	if damage, ok := errors.AsType[*DamageError](err); ok {
 		j.reader.findEndOfDamage(ledger, damage)
 	}
@@ -60,12 +68,13 @@ type reader struct {
 	health    readHealth
 }
 
-func (r *reader) read(ledger int64, want interval, maxBytes int) ([][]byte, error) {
+func (r *reader) read(ledger int64, want interval, maxBytes int, reserve func(int) error) ([][]byte, error) {
 	op := readOp{
-		reader: r,
-		ledger: ledger,
-		want:   interval{want.first, want.first + min(want.limit-want.first, maxReadEntries)},
-		room:   min(maxBytes, maxReadBytes),
+		reader:  r,
+		ledger:  ledger,
+		want:    interval{want.first, want.first + min(want.limit-want.first, maxReadEntries)},
+		room:    min(maxBytes, maxReadBytes),
+		reserve: reserve,
 	}
 	for !op.want.empty() {
 		if err := op.step(); err != nil && len(op.entries) == 0 {
@@ -87,6 +96,8 @@ type readOp struct {
 	want    interval
 	room    int
 	entries [][]byte
+	// reserve, unless it is nil, is called before the first entry is fetched.
+	reserve func(bytes int) error
 }
 
 // step reads what one segment has of the entries wanted next. It records any that are damaged, and the next step then
@@ -100,18 +111,19 @@ func (op *readOp) step() error {
 		return err
 	}
 	revision := l.revision
-	segments := op.segments.between(span.from, span.to)
+	segments := op.segments.between(span.firstSegment, span.lastSegment)
 	op.mu.Unlock()
 
 	s, found, err := op.search(segments, span.interval)
 	if err != nil {
 		return err
 	}
-	lost := entrySet{{op.want.first, found.next}}
-	if s != nil {
-		if lost, err = op.fetch(s, found.slots); err != nil {
-			return err
-		}
+	var lost entrySet
+	if s == nil {
+		// No segment has the wanted entry, so every entry from there up to found.next is lost.
+		lost = entrySet{{op.want.first, found.next}}
+	} else if lost, err = op.fetch(s, found.slots); err != nil {
+		return err
 	}
 	if len(lost) > 0 {
 		op.recordLoss(l, revision, lost)
@@ -133,11 +145,13 @@ func (op *readOp) nextSpan(l *storedLedger) (span, error) {
 		return later[0], nil
 	}
 	ws := op.admission.ledgers[op.ledger]
-	if op.history.UnsureThrough == 0 || ws != nil && ws.appended || op.table.deleted(op.ledger) {
+	begunInThisRun := ws != nil && ws.appended
+	neverUnsure := op.history.UnsureThrough == 0
+	if neverUnsure || begunInThisRun || op.table.deleted(op.ledger) {
 		return span{}, ErrNoEntry
 	}
-	// The disk may have lost entries without trace, so it cannot say that this one never existed. The error's own text
-	// is "damaged", which ends the sentence.
+	// The disk may have lost entries without trace, so it cannot say that this one never existed. A DamageError prints
+	// as "damaged", so the message ends with "has been damaged".
 	return span{}, fmt.Errorf("not found, and this disk has been %w", new(DamageError))
 }
 
@@ -217,6 +231,11 @@ func (op *readOp) fetch(s *segment, slots []slot) (lost entrySet, err error) {
 			break
 		}
 	}
+	if op.reserve != nil && len(op.entries) == 0 {
+		if err := op.reserve(op.mostBytes(slots)); err != nil {
+			return nil, err
+		}
+	}
 	records := make([][]byte, len(slots))
 	err = op.dir.withSegment(s.Number, func(file disk.File) error { return readSlots(file, slots, records) })
 	if isMissing(err) {
@@ -236,6 +255,17 @@ func (op *readOp) fetch(s *segment, slots []slot) (lost entrySet, err error) {
 		}
 	}
 	return lost, nil
+}
+
+// mostBytes bounds the size of all the entries that the read will return, given the slots of its first ones.
+func (op *readOp) mostBytes(slots []slot) (bytes int) {
+	for _, slot := range slots {
+		bytes += int(slot.size) - recordHeaderSize
+	}
+	if op.want.first+int64(len(slots)) < op.want.limit {
+		return max(bytes, op.room) // The read may go on in another segment.
+	}
+	return bytes
 }
 
 // readSlots fills in the record of each slot. Records that lie past the end of the file come back short.
@@ -298,7 +328,7 @@ func (op *readOp) recordLoss(l *storedLedger, revision int, lost entrySet) {
 // findEndOfDamage moves damage.Next past any further damage that no read has met yet.
 func (r *reader) findEndOfDamage(ledger int64, damage *DamageError) {
 	for i := 0; i < maxProbes && damage.Next > 0; i++ {
-		_, err := r.read(ledger, interval{damage.Next, damage.Next + maxReadEntries}, probeBytes)
+		_, err := r.read(ledger, interval{damage.Next, damage.Next + maxReadEntries}, probeBytes, nil)
 		more, ok := errors.AsType[*DamageError](err)
 		if !ok {
 			return
@@ -313,12 +343,12 @@ type chunk struct {
 	entries [][]byte
 }
 
-// readAll yields all that can be read of some entries, skipping damage. An I/O error ends it, and has the ledger
-// reported.
+// readAll yields all that can be read of some entries, skipping damage. After an I/O error it stops, and reports the
+// ledger as unreadable.
 func (r *reader) readAll(ledger int64, rest interval, maxBytes int) iter.Seq2[chunk, error] {
 	return func(yield func(chunk, error) bool) {
 		for !rest.empty() {
-			entries, err := r.read(ledger, rest, maxBytes)
+			entries, err := r.read(ledger, rest, maxBytes, nil)
 			damage, damaged := errors.AsType[*DamageError](err)
 			switch {
 			case damaged && damage.Next > 0:

@@ -155,6 +155,26 @@ func TestReadStaysWithinItsBounds(t *testing.T) {
 	r.wantErr(r.readErr(1, -1), ErrInvalid)
 }
 
+func TestAReadReservesWhatItReturnsAndMayBeCancelled(t *testing.T) {
+	r := newFixture(t)
+	r.fill(1, 0, 70)
+	for _, maxBytes := range []int{0, 1000, 1 << 20} {
+		var reserved []int
+		got, err := r.ReadReserving(1, 7, 70, maxBytes, func(bytes int) error {
+			reserved = append(reserved, bytes)
+			return nil
+		})
+		r.must(err)
+		if size := len(slices.Concat(got...)); len(reserved) != 1 || reserved[0] < size || reserved[0] > max(size, maxBytes) {
+			t.Errorf("a read of up to %d bytes reserved %v, and returned %d", maxBytes, reserved, size)
+		}
+	}
+	_, err := r.ReadReserving(1, 0, 70, 0, func(int) error { return context.Canceled })
+	if r.wantErr(err, context.Canceled); r.reader.health.failures.Load() > 0 {
+		t.Error("a cancelled read counts against the disk")
+	}
+}
+
 func (r *fixture) wantNext(entry, want int64) {
 	r.t.Helper()
 	err := r.readErr(1, entry)

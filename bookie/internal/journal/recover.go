@@ -22,6 +22,8 @@ type recovery struct {
 	checkIndexes bool
 	// cacheSurvived is true if the machine has kept all that the last run wrote, synced or not.
 	cacheSurvived bool
+	// manifestLost is true if the segments were listed from their headers, so that none is known to be sealed.
+	manifestLost bool
 }
 
 func (j *Journal) recover() error {
@@ -57,6 +59,7 @@ func (r *recovery) load() error {
 		r.table, r.checkpointed = table, covered
 	}
 	if !haveManifest || m.LastSegment < r.checkpointed {
+		r.manifestLost = true
 		if m, err = r.rebuildManifest(); err != nil {
 			return err
 		}
@@ -163,6 +166,10 @@ func (r *recovery) replayAll() error {
 		durable := max(synced[s.Number], firstGroup)
 		var err error
 		switch {
+		case r.manifestLost:
+			// The segment that recorded the last sync may have been freed. An erased record would then pass for a torn
+			// write, and the live entries beside it would be cut off.
+			err = r.replay(s, max(durable, lastGroup[s.Number]+1), durable)
 		case !s.sealed() && r.cacheSurvived:
 			// The death of a process can tear only its last write.
 			err = r.replay(s, max(durable, lastGroup[s.Number]), durable)
@@ -197,6 +204,7 @@ func (r *recovery) replay(s *segment, untorn, synced int64) error {
 			r.becomeUnsure("a segment is missing, short or damaged", "segment", s.Number)
 		}
 		s.End, s.Size = result.end, scan.size
+		s.Unerased = 0 // The manifest may have been saved before the last entries were written.
 		return err
 	})
 	if err == nil && s.End > synced {
@@ -241,9 +249,9 @@ func (r *recovery) removeUnindexed() error {
 		return nil
 	}
 	unindexed, err := r.store.findUnindexed(func(int64) error { return nil })
-	for id, l := range unindexed {
-		for _, span := range l.spans {
-			r.table.ledgers[id].remove(span.interval)
+	for id, set := range unindexed {
+		for _, entries := range set {
+			r.table.ledgers[id].remove(entries)
 		}
 	}
 	return err
@@ -267,11 +275,7 @@ func (r *recovery) finish() error {
 // cleanUp gives back the space of torn or unused tails, and of files that were left half made or half freed.
 func (r *recovery) cleanUp() error {
 	for _, s := range r.segments {
-		if s.Size <= s.End {
-			continue
-		}
-		s.Size = s.End
-		if err := r.dir.withSegment(s.Number, func(f disk.File) error { return f.Truncate(s.End) }); err != nil {
+		if err := r.store.truncateTail(s); err != nil {
 			return err
 		}
 	}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"hash/crc32"
 	"io"
+	"iter"
 	"math/bits"
 	"slices"
 
@@ -148,6 +149,31 @@ func offByOneBit(computed, stored uint32, size int) bool {
 		}
 	}
 	return false
+}
+
+// dataFrom yields the start and end of each stretch that is not a good header, from an offset at which a group or a
+// record begins. After a bad header, all up to the next group counts as data.
+func (s *scanner) dataFrom(at int64) iter.Seq2[int64, int64] {
+	return func(yield func(start, end int64) bool) {
+		// What is no longer than a group's header holds no entry, and need not be read.
+		for s.size-at > groupHeaderSize {
+			if _, ok := s.groupAt(at); ok {
+				at += groupHeaderSize
+				continue
+			}
+			start, end := at, s.size
+			header := s.read(at, recordHeaderSize)
+			if _, ok := parseRecord(header, s.salt, at); ok {
+				start, end = at+recordHeaderSize, min(at+int64(recordSize(header)), s.size)
+			} else if next, _, ok := s.nextGroup(at); ok {
+				end = next
+			}
+			if s.err != nil || !yield(start, end) {
+				return
+			}
+			at = end
+		}
+	}
 }
 
 // nextGroup returns the first group at or after an offset.

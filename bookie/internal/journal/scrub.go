@@ -144,9 +144,9 @@ func (c scrubber) checkUnindexed(ctx context.Context) {
 	if err != nil && ctx.Err() == nil {
 		c.logger.Warn("cannot check the indexes", "error", err)
 	}
-	for id, l := range unindexed {
-		for _, span := range l.spans {
-			c.reread(ctx, id, span.interval)
+	for id, set := range unindexed {
+		for _, entries := range set {
+			c.reread(ctx, id, entries)
 		}
 	}
 }

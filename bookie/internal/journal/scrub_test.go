@@ -71,6 +71,26 @@ func TestScrubFindsDamageThatNobodyHasRead(t *testing.T) {
 	}
 }
 
+func TestEntriesThatWereRewrittenOutOfOrderAreNotTakenForUnindexed(t *testing.T) {
+	bubble(t, func(r *fixture) {
+		const ledgers = 3
+		for ledger := int64(1); ledger <= ledgers; ledger++ {
+			r.fill(ledger, 0, 6)
+			c := r.NewCopy(ledger, ledgers+1, true)
+			for _, e := range []interval{{3, 5}, {1, 5}} {
+				r.must(c.Store(r.t.Context(), e.first, payloads(ledger, e.first, e.limit)))
+			}
+		}
+		unindexed, err := r.store.findUnindexed(func(int64) error { return nil })
+		r.must(err)
+		for ledger, set := range unindexed {
+			if len(set) > 0 {
+				t.Errorf("ledger %d is said to lack %v", ledger, set)
+			}
+		}
+	})
+}
+
 func TestScrubRewritesDerivedFilesBeforeAStartNeedsThem(t *testing.T) {
 	for _, suffix := range []string{indexSuffix, manifestFile, checkpointFile} {
 		bubble(t, func(r *fixture) {

@@ -8,6 +8,8 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"iter"
+	"runtime"
 	"slices"
 	"sort"
 	"sync"
@@ -22,25 +24,29 @@ import (
 // A segment is one file of the journal, and its index. It keeps neither open, so the limit on file descriptors does
 // not limit the number of segments.
 type segment struct {
-	// The id never changes. The journal's lock guards the rest of segmentInfo, and written.
+	// The id never changes. The journal's lock guards the rest of segmentInfo, written and hasGarbage.
 	segmentInfo
 	// written is the offset that the writer has reached.
 	written int64
+	// hasGarbage is set if the file had old contents when it became this segment, or if an entry in it has since died.
+	hasGarbage bool
 	// missing is set when a read finds that the file is gone, so that the writer moves to another segment.
 	missing atomic.Bool
 	// indexSize is the size of the index's file.
 	indexSize atomic.Int64
 
-	// liveBytes is what the live entries would take if they were rewritten. It is out of date unless measured is set.
-	// retryAt is when to try the segment again after a failure. Both belong to the reclaimer's goroutine.
-	liveBytes int64
-	retryAt   time.Time
-	measured  atomic.Bool
+	// liveEntries counts the live entries, and liveBytes is what they would take if they were rewritten. Both are out
+	// of date unless measured is set. retryAt is when to try the segment again after a failure. eraseDue is true until
+	// the eraser's pass has dealt with the segment. All four belong to the reclaimer's goroutine.
+	liveEntries, liveBytes int64
+	retryAt                time.Time
+	eraseDue               bool
+	measured               atomic.Bool
 
 	// indexMu guards memoryIndex, which is nil once the index is in its file.
 	indexMu     sync.RWMutex
 	memoryIndex memoryIndex
-	// rebuildMu is held while the index is rebuilt or the segment is freed.
+	// rebuildMu is held while the index is rebuilt, or the segment is truncated or freed.
 	rebuildMu sync.Mutex
 }
 
@@ -54,7 +60,7 @@ func (s *segment) setMemoryIndex(x memoryIndex) {
 // lock may be used after the lock is released.
 type segmentList []*segment
 
-// between returns the segments whose numbers are from from to to, inclusive.
+// between returns the segments whose numbers are in [from, to].
 func (l segmentList) between(from, to int64) segmentList {
 	above := func(number int64) int {
 		return sort.Search(len(l), func(i int) bool { return l[i].Number > number })
@@ -158,8 +164,8 @@ func (ss *segmentStore) rebuildIndex(s *segment) error {
 		return err
 	}
 	s.setMemoryIndex(x)
-	if ss.ReadOnly() == nil {
-		ss.noteWriteResult(ss.saveIndex(s, x))
+	if ss.ReadOnlyErr() == nil {
+		ss.checkWrite(ss.saveIndex(s, x))
 	}
 	s.measured.Store(false)
 	ss.reindexed.Notify()
@@ -180,10 +186,35 @@ func (ss *segmentStore) saveIndex(s *segment, x memoryIndex) error {
 	return nil
 }
 
+// truncateTail cuts off what lies past the end of a checkpointed segment: a torn write, unused space, or the old
+// contents of a reused file. Before the checkpoint, recovery could take the shorter file for damage. Only recovery and
+// then the reclaimer change such a segment's size.
+func (ss *segmentStore) truncateTail(s *segment) error {
+	if s.Size <= s.End {
+		return nil
+	}
+	s.rebuildMu.Lock()
+	defer s.rebuildMu.Unlock()
+	err := ss.dir.change(ss.dir.pathOf(s.Number, segmentSuffix), func(file disk.File) error {
+		size, err := file.Size()
+		if err != nil {
+			return err
+		}
+		return file.Truncate(min(size, s.End))
+	})
+	if err != nil {
+		return err
+	}
+	ss.mu.Lock()
+	defer ss.mu.Unlock()
+	s.Size = s.End
+	return nil
+}
+
 // An extent is consecutive entries of a ledger whose newest records are in one segment.
 type extent struct {
 	ledger int64
-	// stored tells this copy of the ledger from one that is made after a tombstone.
+	// stored identifies this copy of the ledger, in case it is deleted and the ledger is then copied here again.
 	stored *storedLedger
 	interval
 	segment *segment
@@ -207,22 +238,31 @@ func (ss *segmentStore) walkLive(s *segment, x index, visit func(row, extent) er
 
 // findUnindexed returns, by ledger, the entries that the table has and no index does. If the journal is in use, some
 // of them may only have moved meanwhile. It calls pace with the size of each index that it has read.
-func (ss *segmentStore) findUnindexed(pace func(bytes int64) error) (map[int64]*storedLedger, error) {
-	ss.mu.Lock()
-	segments := ss.segments
-	ledgers := make(map[int64]*storedLedger, len(ss.table.ledgers))
-	for id, l := range ss.table.ledgers {
-		ledgers[id] = &storedLedger{spans: slices.Clone(l.spans)}
+func (ss *segmentStore) findUnindexed(pace func(bytes int64) error) (map[int64]entrySet, error) {
+	spans := ss.listSpans()
+	unindexed := make(map[int64]entrySet)
+	// A span's rows usually come in order. Its entries below next have been either found or put in unindexed.
+	advance := func(s *ledgerSpan, to int64) {
+		if s.next < to {
+			unindexed[s.ledger] = unindexed[s.ledger].with(interval{s.next, to})
+			s.next = to
+		}
 	}
-	ss.mu.Unlock()
-	indexed := make(map[int64]entrySet)
-	for _, s := range segments {
+	for _, segment := range ss.listSegments() {
 		var rows int64
-		err := ss.withIndex(s, func(x index) error {
+		err := ss.withIndex(segment, func(x index) error {
 			return x.walk(func(r row) error {
 				rows++
-				for _, entries := range ledgers[r.ledger].liveIn(s.Number, r.interval) {
-					indexed[r.ledger] = indexed[r.ledger].with(entries)
+				for s := range spans.overlapping(r) {
+					if !s.reaches(segment.Number) {
+						continue
+					}
+					found := s.intersect(r.interval)
+					advance(s, found.first)
+					s.next = max(s.next, found.limit)
+					if skipped, ok := unindexed[r.ledger]; ok {
+						unindexed[r.ledger] = skipped.without(found)
+					}
 				}
 				return nil
 			})
@@ -234,12 +274,58 @@ func (ss *segmentStore) findUnindexed(pace func(bytes int64) error) (map[int64]*
 			return nil, err
 		}
 	}
-	for id, set := range indexed {
-		for _, entries := range set {
-			ledgers[id].remove(entries)
+	for i := range spans {
+		advance(&spans[i], spans[i].limit)
+	}
+	return unindexed, nil
+}
+
+// A spanList is a copy of the table's spans, in order of ledger and entry. It takes a third of the table's memory.
+type spanList []ledgerSpan
+
+type ledgerSpan struct {
+	span
+	ledger, next int64
+}
+
+// ledgersPerLock is how many ledgers listSpans copies before it lets appends have the journal's lock.
+const ledgersPerLock = 4096
+
+// listSpans may leave out the ledgers that are added meanwhile.
+func (st *state) listSpans() spanList {
+	st.mu.Lock()
+	count := len(st.table.ledgers)
+	st.mu.Unlock()
+	spans := make(spanList, 0, count+count/16)
+	copied := 0
+	st.mu.Lock()
+	for id, l := range st.table.ledgers {
+		for _, s := range l.spans {
+			spans = append(spans, ledgerSpan{s, id, s.first})
+		}
+		if copied++; copied%ledgersPerLock == 0 {
+			st.mu.Unlock()
+			runtime.Gosched()
+			st.mu.Lock()
 		}
 	}
-	return ledgers, nil
+	st.mu.Unlock()
+	slices.SortFunc(spans, func(a, b ledgerSpan) int {
+		return cmp.Or(cmp.Compare(a.ledger, b.ledger), cmp.Compare(a.first, b.first))
+	})
+	return spans
+}
+
+// overlapping yields the spans that have any of a row's entries.
+func (l spanList) overlapping(r row) iter.Seq[*ledgerSpan] {
+	return func(yield func(*ledgerSpan) bool) {
+		i := sort.Search(len(l), func(i int) bool {
+			return l[i].ledger > r.ledger || l[i].ledger == r.ledger && l[i].limit > r.first
+		})
+		for i < len(l) && l[i].ledger == r.ledger && l[i].first < r.limit && yield(&l[i]) {
+			i++
+		}
+	}
 }
 
 // A preparedSegment is allocated and listed, and its file is open. The zero value means that there is no room for one.
@@ -248,8 +334,8 @@ type preparedSegment struct {
 	file    disk.File
 }
 
-// The preparer keeps one segment ready, so that the writer rolls without waiting. It also has the free space measured
-// and the reserve refilled. Its fields belong to its goroutine.
+// The preparer keeps one segment ready, so that the writer rolls without waiting. It also measures the free space and
+// refills the reserve. Its fields belong to its goroutine.
 type preparer struct {
 	*state
 	space *space
@@ -263,7 +349,8 @@ func (p *preparer) run(prepared chan<- preparedSegment, freed, writerDone <-chan
 	defer p.discardNext()
 	tick := time.NewTicker(spaceInterval)
 	defer tick.Stop()
-	for p.ReadOnly() == nil && p.space.checkRetryable(p.prepare()) && p.space.checkRetryable(p.space.refillReserve()) {
+	for p.ReadOnlyErr() == nil && p.space.checkRetryableWrite(p.prepare()) &&
+		p.space.checkRetryableWrite(p.space.refillReserve()) {
 		var offer preparedSegment
 		if p.listed {
 			offer = p.next
@@ -312,7 +399,7 @@ func (p *preparer) newSegment() (preparedSegment, error) {
 	p.mu.Unlock()
 
 	path := p.dir.pathOf(info.Number, segmentSuffix)
-	file, err := p.space.reserve.take(path)
+	file, stale, err := p.space.reserve.take(path)
 	if err != nil {
 		return preparedSegment{}, err
 	}
@@ -323,7 +410,7 @@ func (p *preparer) newSegment() (preparedSegment, error) {
 		}
 		return preparedSegment{}, err
 	}
-	s := &segment{segmentInfo: info, written: firstGroup, memoryIndex: make(memoryIndex)}
+	s := &segment{segmentInfo: info, written: firstGroup, hasGarbage: stale, memoryIndex: make(memoryIndex)}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.segments = append(p.segments, s)

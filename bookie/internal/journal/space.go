@@ -77,8 +77,8 @@ func diskCost(entries ...[]byte) (bytes int64) {
 	return bytes
 }
 
-// checkRoom returns why there is no room for so many more bytes, or nil. Only a ledger's recovery may use the room
-// that is held back. The caller holds the journal's lock.
+// checkRoom returns why there is no room for so many more bytes, or nil. Only a ledger's recovery sets useHeldBack,
+// which lets it write during a shortage and beyond MaxDisk. The caller holds the journal's lock.
 func (sp *space) checkRoom(bytes int64, useHeldBack bool) error {
 	room := sp.room
 	if !useHeldBack {
@@ -207,8 +207,8 @@ func (sp *space) noteIfFull(err error) bool {
 	return true
 }
 
-// checkRetryable is noteWriteResult for work that can be begun again, so a full disk does not count as a failure.
-func (sp *space) checkRetryable(err error) bool { return sp.noteIfFull(err) || sp.noteWriteResult(err) }
+// checkRetryableWrite is checkWrite for work that can be begun again, so a full disk does not count as a failure.
+func (sp *space) checkRetryableWrite(err error) bool { return sp.noteIfFull(err) || sp.checkWrite(err) }
 
 // fitWithinLimit shrinks the reserve, if the files could not otherwise grow by so many bytes within MaxDisk.
 func (sp *space) fitWithinLimit(bytes int64) error {
@@ -259,7 +259,11 @@ type reserve struct {
 	needsDirSync bool
 }
 
-type spare struct{ number, size int64 }
+type spare struct {
+	number, size int64
+	// stale is the offset up to which the file may still hold what it did as a segment.
+	stale int64
+}
 
 // load finds the spares among a directory's files.
 func (r *reserve) load(names []string) {
@@ -272,20 +276,26 @@ func (r *reserve) load(names []string) {
 		}
 	}
 	r.readSizes()
+	for i := range r.spares {
+		r.spares[i].stale = r.spares[i].size
+	}
 }
 
 // take opens the largest and newest spare under a new name, or else an empty file. A freed segment makes the best
-// spare: its blocks have been written before, so a sync need not wait for the file system's metadata.
-func (r *reserve) take(path string) (disk.File, error) {
+// spare: its blocks have been written before, so a sync need not wait for the file system's metadata. take reports
+// whether the file may still hold entries.
+func (r *reserve) take(path string) (file disk.File, stale bool, err error) {
 	r.mu.Lock()
 	defer r.recountAndUnlock()
 	if last := len(r.spares) - 1; last >= 0 {
 		if err := r.dir.fs.Rename(r.pathOf(r.spares[last]), path); err != nil && !isMissing(err) {
-			return nil, err
+			return nil, false, err
 		}
+		stale = r.spares[last].stale > firstGroup
 		r.spares = r.spares[:last]
 	}
-	return r.dir.openOrCreate(path)
+	file, err = r.dir.openOrCreate(path)
+	return file, stale, err
 }
 
 // recycle makes a spare of a file that is no longer a segment. If there are then too many, the smallest or oldest goes.
@@ -296,7 +306,7 @@ func (r *reserve) recycle(path string) error {
 	}
 	r.mu.Lock()
 	r.lastNumber++
-	s := spare{r.lastNumber, size}
+	s := spare{number: r.lastNumber, size: size, stale: size}
 	if err = r.dir.fs.Rename(path, r.pathOf(s)); err == nil {
 		r.spares = append(r.spares, s)
 		r.needsDirSync = true
@@ -306,6 +316,28 @@ func (r *reserve) recycle(path string) error {
 		return r.dir.remove(path)
 	}
 	return cmp.Or(err, r.trim(maxSpares))
+}
+
+// eraseSome has zero overwrite one chunk of a spare's old contents, and reports false if there were none. The lock is
+// held for only that long, so the preparer can take a spare meanwhile.
+func (r *reserve) eraseSome(zero func(file disk.File, from, to int64) error) (found bool, err error) {
+	r.mu.Lock()
+	defer r.recountAndUnlock()
+	r.readSizes()
+	for i := range r.spares {
+		s := &r.spares[i]
+		s.stale = min(s.stale, s.size)
+		if s.stale == 0 {
+			continue
+		}
+		from := max(0, s.stale-eraseChunk)
+		err = r.dir.change(r.pathOf(*s), func(file disk.File) error { return zero(file, from, s.stale) })
+		if err == nil {
+			s.stale = from
+		}
+		return true, err
+	}
+	return false, nil
 }
 
 // trim removes all but count spares.

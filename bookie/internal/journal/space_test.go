@@ -26,7 +26,7 @@ func (r *fixture) exhaust(stays, goes int64) (length int64) {
 
 func (r *fixture) wantShortage(want bool) {
 	r.t.Helper()
-	r.must(r.ReadOnly())
+	r.must(r.ReadOnlyErr())
 	if err := r.Shortage(); (err != nil) != want || want && !strings.Contains(err.Error(), "out of space") {
 		r.t.Fatalf("the shortage is %v, with %+v", err, r.Usage())
 	}
@@ -220,7 +220,7 @@ func TestDiskThatTakesNothingAtAllForAWhileIsSurvived(t *testing.T) {
 					r.must(err)
 				}
 				awaitSpace()
-				r.must(r.ReadOnly())
+				r.must(r.ReadOnlyErr())
 
 				r.disk.SetCapacity(1 << 30)
 				r.disk.Inject(nil)

@@ -99,11 +99,12 @@ type storedLedger struct {
 // is one span however long it grows, so memory does not grow with it.
 type span struct {
 	interval
-	// from and to are the numbers of the first segment and the last.
-	from, to int64
+	firstSegment, lastSegment int64
 }
 
-func (s span) reaches(segment int64) bool { return s.from <= segment && segment <= s.to }
+func (s span) reaches(segment int64) bool {
+	return s.firstSegment <= segment && segment <= s.lastSegment
+}
 
 // spanAfter returns the index of the first span that ends after an entry.
 func (l *storedLedger) spanAfter(entry int64) int {
@@ -156,10 +157,10 @@ func (l *storedLedger) move(entry, source, segment int64) bool {
 	// A span was written in order, so what is left of it lies to either side of the source.
 	i := l.spanAfter(entry)
 	if was.first < entry {
-		l.spans[i-1].to = source
+		l.spans[i-1].lastSegment = source
 	}
 	if was.limit > entry+1 {
-		l.spans[i].from = source
+		l.spans[i].firstSegment = source
 	}
 	l.insert(i, entry, segment, source)
 	return true
@@ -169,8 +170,8 @@ func (l *storedLedger) move(entry, source, segment int64) bool {
 // up to stale, so it must not join a span that reaches back that far: a read could find one of them.
 func (l *storedLedger) insert(i int, entry, segment, stale int64) {
 	if i > 0 {
-		if s := &l.spans[i-1]; s.limit == entry && s.from > stale && segment-s.to <= maxSpanStride {
-			s.limit, s.to = entry+1, segment
+		if s := &l.spans[i-1]; s.limit == entry && s.firstSegment > stale && segment-s.lastSegment <= maxSpanStride {
+			s.limit, s.lastSegment = entry+1, segment
 			return
 		}
 	}

@@ -4,7 +4,6 @@ import (
 	"context"
 	"encoding/hex"
 	"log/slog"
-	"sync"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -13,22 +12,18 @@ import (
 	"github.com/quire-mq/quire/broker/internal/fault"
 	"github.com/quire-mq/quire/internal/authtoken"
 	"github.com/quire-mq/quire/internal/backoff"
-	"github.com/quire-mq/quire/internal/gen/bookieapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/netserve"
-	"github.com/quire-mq/quire/internal/rpc"
 	"github.com/quire-mq/quire/internal/rpc/rpcserver"
 	"github.com/quire-mq/quire/internal/trust"
 )
 
 const (
-	// syncSpacing is the least time between the syncs that unknown tokens cause.
-	syncSpacing = 100 * time.Millisecond
+	// refreshSpacing is the least time between the refreshes that unknown tokens cause.
+	refreshSpacing = 100 * time.Millisecond
 	// seedInterval is how often a broker checks that the metastore has the admin token.
 	seedInterval = time.Second
-	// revocationInterval is how often a broker that is disconnected asks the bookies for revocations.
-	revocationInterval = 500 * time.Millisecond
 )
 
 // An Authenticator finds the token of a call's caller, and knows which tokens are in force.
@@ -40,20 +35,19 @@ type Authenticator struct {
 	metrics     metrics
 
 	// trusted stands in for the token of a caller that needs none.
-	trusted *metaapi.Token
-	syncs   sharedSync
-	// revokedAtBookies holds, as keys, the hashes that bookies have reported as revoked.
-	revokedAtBookies sync.Map
+	trusted   *metaapi.Token
+	refreshes sharedRefresh
+	revoked   *Revocations
 }
 
 // NewAuthenticator returns an authenticator. The credentials and the registerer may be nil.
 func NewAuthenticator(
-	mirror *meta.Mirror, credentials *trust.Credentials, logger *slog.Logger, registerer prometheus.Registerer,
+	revoked *Revocations, credentials *trust.Credentials, logger *slog.Logger, registerer prometheus.Registerer,
 ) *Authenticator {
 	return &Authenticator{
-		mirror: mirror, credentials: credentials, logger: logger, metrics: newMetrics(registerer),
-		trusted: &metaapi.Token{Admin: []string{everything}},
-		syncs:   sharedSync{lock: make(chan struct{}, 1)},
+		mirror: revoked.mirror, revoked: revoked, credentials: credentials, logger: logger, metrics: newMetrics(registerer),
+		trusted:   &metaapi.Token{Admin: []string{everything}},
+		refreshes: sharedRefresh{lock: make(chan struct{}, 1)},
 	}
 }
 
@@ -78,6 +72,9 @@ func (a *Authenticator) identify(ctx context.Context) (*metaapi.Token, error) {
 	if token == nil {
 		return nil, fault.New(fault.Unavailable, "the broker does not know the token, and cannot reach the metastore")
 	}
+	if err := a.revoked.CheckCurrent(); err != nil {
+		return nil, fault.New(fault.Unavailable, "%v", err)
+	}
 	caller.MarkAuthenticated()
 	return token, nil
 }
@@ -93,8 +90,8 @@ func clientHash(ctx context.Context, caller *netserve.Caller) *[32]byte {
 	return caller.Token.Load()
 }
 
-// identifyForwarded is identify for a node's call. A broker that forwards a call has checked its rights
-// and rates, but may be disconnected from the metastore, and so not know that the token is revoked.
+// identifyForwarded is identify for a node's call. It checks only that the token is in force. The forwarding broker has
+// checked rights and rates, but if it is disconnected it may have missed a revocation.
 func (a *Authenticator) identifyForwarded(ctx context.Context, hash *[32]byte) (*metaapi.Token, error) {
 	if hash == nil {
 		return a.trusted, nil
@@ -113,11 +110,11 @@ func (a *Authenticator) inForce(ctx context.Context, hash authtoken.Hash) (*meta
 	token, restoring := a.lookUp(hash)
 	sure := true
 	if token == nil && !restoring {
-		sure = a.syncFor(ctx, hash)
+		sure = a.refreshFor(ctx, hash)
 		token, restoring = a.lookUp(hash)
 	}
 	switch {
-	case token != nil && a.isRevoked(token):
+	case token != nil && a.revoked.has(token):
 		return nil, a.refuseRevoked()
 	case restoring && a.isAdmin(hash):
 		// The admin gets in because a restore may need an operator to forget a bookie.
@@ -154,31 +151,31 @@ func (a *Authenticator) CanSee(ctx context.Context, topic string) bool {
 	return token != nil && has(token, see, topic)
 }
 
-// syncFor gives the mirror the chance to learn of a token that was created a
-// moment ago. It reports whether one that is still missing is certainly unknown.
-func (a *Authenticator) syncFor(ctx context.Context, hash authtoken.Hash) bool {
+// refreshFor gives the mirror the chance to learn of a token that was created a moment ago. It reports whether a token
+// that is still missing is certainly unknown.
+func (a *Authenticator) refreshFor(ctx context.Context, hash authtoken.Hash) bool {
 	if !a.mirror.Connected() {
 		return false
 	}
-	ctx, cancel := a.mirror.WithTimeout(ctx, catalog.SyncTimeout)
+	ctx, cancel := a.mirror.WithTimeout(ctx, catalog.RefreshTimeout)
 	defer cancel()
 	if a.isAdmin(hash) {
 		return a.proposeAdmin(ctx, hash)
 	}
-	return a.syncs.do(ctx, func() bool { return catalog.New(a.mirror).Sync(ctx) })
+	return a.refreshes.do(ctx, func() bool { return catalog.New(a.mirror).Refresh(ctx) })
 }
 
-// A sharedSync lets callers with unknown tokens share syncs, and spaces
-// those out. Each sync is an entry in Raft's log, and anybody can cause one.
-type sharedSync struct {
-	// lock is held by the caller that is syncing, and guards the rest. It is a channel so that a waiter can give up.
+// A sharedRefresh lets callers with unknown tokens share refreshes, and spaces
+// those out. Each refresh is an entry in Raft's log, and anybody can cause one.
+type sharedRefresh struct {
+	// lock is held by the caller that is refreshing, and guards the rest. It is a channel so that a waiter can give up.
 	lock chan struct{}
-	// These are when the last sync began, and when the last that succeeded did.
+	// These are when the last refresh began, and when the last that succeeded did.
 	began, succeeded time.Time
 }
 
-// do reports whether a sync that began after this call has succeeded. It runs one if no other caller has.
-func (s *sharedSync) do(ctx context.Context, run func() bool) bool {
+// do reports whether a refresh that began after this call has succeeded. It runs one if no other caller has.
+func (s *sharedRefresh) do(ctx context.Context, run func() bool) bool {
 	arrived := time.Now()
 	select {
 	case s.lock <- struct{}{}:
@@ -189,7 +186,7 @@ func (s *sharedSync) do(ctx context.Context, run func() bool) bool {
 	if s.succeeded.After(arrived) {
 		return true
 	}
-	if !backoff.Sleep(ctx, time.Until(s.began.Add(syncSpacing))) {
+	if !backoff.Sleep(ctx, time.Until(s.began.Add(refreshSpacing))) {
 		return false
 	}
 	s.began = time.Now()
@@ -200,7 +197,7 @@ func (s *sharedSync) do(ctx context.Context, run func() bool) bool {
 	return true
 }
 
-// SeedAdmin gives the metastore the hash in the broker's admin.sha256 whenever that lacks it, until ctx ends.
+// SeedAdmin proposes the hash in the broker's admin.sha256 whenever the metastore lacks it, until ctx ends.
 func (a *Authenticator) SeedAdmin(ctx context.Context) {
 	for a.credentials != nil && backoff.Sleep(ctx, backoff.UntilTick(seedInterval)) {
 		hash, ok := a.credentials.AdminHash()
@@ -223,76 +220,29 @@ func (a *Authenticator) proposeAdmin(ctx context.Context, hash authtoken.Hash) b
 	return err == nil
 }
 
-// recheck is for the end of a wait. It fails if the token has been revoked since identify returned it.
-func (a *Authenticator) recheck(token *metaapi.Token) (err error) {
+// recheck is for the end of a wait. It fails if the token may have been revoked since identify returned it.
+func (a *Authenticator) recheck(token *metaapi.Token) error {
 	if token == a.trusted {
 		return nil
 	}
-	a.mirror.View(func(s *meta.State) {
-		if a.revokedIn(s, token) {
-			err = a.refuseRevoked()
-		}
-	})
-	return err
+	var revoked bool
+	a.mirror.View(func(s *meta.State) { revoked = a.revokedIn(s, token) })
+	if revoked {
+		return a.refuseRevoked()
+	}
+	if err := a.revoked.CheckCurrent(); err != nil {
+		return fault.New(fault.Unavailable, "%v", err)
+	}
+	return nil
 }
 
-// revokedIn is also true of a token that a restore from backup has taken away.
+// revokedIn reports whether a token has been revoked, or removed by a restore from backup.
 func (a *Authenticator) revokedIn(s *meta.State, token *metaapi.Token) bool {
 	latest := s.Token(token.Hash)
-	return latest == nil || a.isRevoked(latest)
-}
-
-func (a *Authenticator) isRevoked(token *metaapi.Token) bool {
-	_, reported := a.revokedAtBookies.Load(token.Hash)
-	return token.Revoked || reported
+	return latest == nil || a.revoked.has(latest)
 }
 
 func (a *Authenticator) refuseRevoked() error {
 	a.metrics.revokedToken.Inc()
 	return fault.New(fault.Unauthenticated, "the token has been revoked")
-}
-
-// PollRevocations learns of revocations from the bookies whenever the broker is disconnected from the metastore,
-// until ctx ends. A broker cannot tell its own isolation from an outage, so it goes on serving. But if it is only
-// isolated, tokens can still be revoked.
-func (a *Authenticator) PollRevocations(ctx context.Context, pool *rpc.Pool) {
-	var calls sync.WaitGroup
-	defer calls.Wait()
-	// Each bookie has one call at a time, and one that is silent holds up no other.
-	var inFlight sync.Map
-	for a.credentials != nil && backoff.Sleep(ctx, backoff.UntilTick(revocationInterval)) {
-		if a.mirror.Connected() {
-			continue
-		}
-		var bookies []*metaapi.Node
-		var known int64
-		a.mirror.View(func(s *meta.State) {
-			bookies = s.Nodes(metaapi.Role_BOOKIE)
-			known = a.countRevoked(s)
-		})
-		for _, bookie := range bookies {
-			if _, busy := inFlight.LoadOrStore(bookie.ID, true); busy {
-				continue
-			}
-			calls.Go(func() {
-				defer inFlight.Delete(bookie.ID)
-				// A bookie that does not answer is asked again at the next interval.
-				hashes, _ := bookieapi.NewBookieClient(pool.Conn(bookie.Address)).ListRevoked(ctx, bookie.ID, known)
-				for _, hash := range hashes {
-					a.revokedAtBookies.Store(hash, true)
-				}
-			})
-		}
-	}
-}
-
-// countRevoked returns how many revocations the broker knows of, from the mirror and from bookies.
-func (a *Authenticator) countRevoked(s *meta.State) int64 {
-	count := int64(len(s.RevokedHashes()))
-	for hash := range a.revokedAtBookies.Range {
-		if token := s.Token(hash.(string)); token == nil || !token.Revoked {
-			count++
-		}
-	}
-	return count
 }

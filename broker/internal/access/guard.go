@@ -1,9 +1,9 @@
 // Package access decides who may make each call, and how fast. Every protocol reaches the services through its Guard.
 //
-// A connection keeps only the hash of its token, and every call looks that up in the mirror, so a revocation needs
+// A connection keeps only the hash of its token, and every call looks the hash up in the mirror, so a revocation needs
 // no list of connections. Rights and rates are checked at the broker that the client reached. A forwarded call names
-// the token, and the next broker checks only that it is still in force. A refusal comes before the call has any
-// effect, and names nothing that the caller did not.
+// the token, and the next broker checks only that it is still in force. A refusal comes before the call has any effect,
+// and reveals no name that the caller did not give.
 package access
 
 import (
@@ -24,6 +24,7 @@ import (
 	"github.com/quire-mq/quire/broker/internal/route"
 	"github.com/quire-mq/quire/broker/internal/tokens"
 	"github.com/quire-mq/quire/broker/internal/topics"
+	"github.com/quire-mq/quire/broker/internal/txn"
 	"github.com/quire-mq/quire/internal/authtoken"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
@@ -40,6 +41,8 @@ type Services struct {
 	Queues   *queue.Service
 	Cluster  *cluster.Service
 	Tokens   *tokens.Service
+
+	Transactions *txn.Service
 }
 
 // A Guard has a method for each call, which checks the call's rule and then passes it to its
@@ -56,7 +59,7 @@ func NewGuard(auth *Authenticator, next Services) *Guard {
 	return &Guard{next: next, auth: auth, rates: newRateLimiter(auth), mirror: auth.mirror}
 }
 
-// SetToken makes a caller's later calls those of a secret's bearer, or unauthenticated if it is empty.
+// SetToken sets the token for a caller's later calls. An empty secret leaves the caller unauthenticated.
 func SetToken(caller *netserve.Caller, secret string) {
 	var hash *[32]byte
 	if secret != "" {
@@ -90,11 +93,11 @@ const (
 	produce right = "produce to"
 	consume right = "consume from"
 	admin   right = "administer"
-	// see comes with any of the others.
+	// A token may see any name on which it has one of the other rights.
 	see right = "see"
 )
 
-// everything is a name that only the empty prefix covers.
+// everything stands for all names: only a right on the empty prefix, which users write as '*', covers it.
 const everything = ""
 
 // has reports whether a token has a right on the name of a topic, group or queue.
@@ -113,10 +116,22 @@ func covers(names, prefixes []string, name string) bool {
 	return slices.Contains(names, name)
 }
 
+// selection selects the names of a page for which has is true. A nil page is the whole list.
+func selection(t *metaapi.Token, r right, page *brokerapi.ListPage) catalog.Selection {
+	s := catalog.Selection{ListPage: *orZero(page), Names: t.AdminNames, Prefixes: t.Admin}
+	if r == produce || r == see {
+		s.Names, s.Prefixes = slices.Concat(s.Names, t.ProduceNames), slices.Concat(s.Prefixes, t.Produce)
+	}
+	if r == consume || r == see {
+		s.Names, s.Prefixes = slices.Concat(s.Names, t.ConsumeNames), slices.Concat(s.Prefixes, t.Consume)
+	}
+	return s
+}
+
 // A need is a right on a name that the caller gave.
 type need struct {
 	right right
-	// kind is "topic", "group" or "queue".
+	// kind is "topic", "group", "queue" or "transactional id".
 	kind, name string
 }
 

@@ -21,12 +21,12 @@ import (
 )
 
 const (
-	// minReadDelay is how long a read over its rate is delayed even if it asked for no wait, so
-	// that its client does not spin. A client suspects its broker only after twice as long.
+	// minReadDelay is how long a read over its rate is delayed even if it asked for no wait, so that its client does
+	// not spin. A client waits twice this long before it suspects that its broker has failed.
 	minReadDelay = 500 * time.Millisecond
 
-	// A delayed write takes memory that the server has for all clients, so such writes may have only
-	// delayedBytes of it. Each call and item costs more than its bytes, which bounds their number too.
+	// Delayed writes may hold only delayedBytes of the memory that all clients share. Each call and each item is
+	// charged a fixed cost beside its bytes, which bounds their number too.
 	delayedBytes    = 16 << 20
 	delayedCallCost = 8 << 10
 	delayedItemCost = 64
@@ -55,8 +55,8 @@ func newRateLimiter(auth *Authenticator) *rateLimiter {
 	return &rateLimiter{auth: auth, delayed: semaphore.NewWeighted(delayedBytes), buckets: make(map[bucketKey]bucket)}
 }
 
-// throttleWrite delays a write for its token's rate. An ordered call keeps its
-// connection from being read meanwhile, so the writes behind it wait in the client's memory.
+// throttleWrite delays a write for its token's rate. While a produce call is delayed, the server reads no more from its
+// connection, so the writes behind it wait in the client's memory.
 func throttleWrite[Item any](
 	ctx context.Context, l *rateLimiter, t *metaapi.Token, items []Item, size func(Item) int,
 ) error {
@@ -78,8 +78,8 @@ func throttleWrite[Item any](
 	return l.delay(ctx, t, debt, l.auth.metrics.produceWait)
 }
 
-// throttleRead delays a read for its token's rate, and then calls read with what is left of its wait. read returns
-// how many bytes it got. If the wait ends first, read is not called, so a spent rate looks like a quiet topic.
+// throttleRead delays a read for its token's rate, and then calls read with what is left of its wait. read returns how
+// many bytes it got. If the wait ends first, read is not called, and the client gets an empty reply.
 func (l *rateLimiter) throttleRead(
 	ctx context.Context, t *metaapi.Token, waitMs int32, read func(waitMs int32) (int, error),
 ) error {
@@ -102,7 +102,7 @@ func (l *rateLimiter) throttleRead(
 	return err
 }
 
-// throttleFetch is throttleRead for a fetch, which it also limits to a second's worth, so that the flow is even.
+// throttleFetch is throttleRead for a fetch. To keep the flow even, it limits a reply to a second's worth.
 func (l *rateLimiter) throttleFetch(
 	ctx context.Context, t *metaapi.Token, request *brokerapi.FetchRequest,
 	read func(*brokerapi.FetchRequest) (int, error),
@@ -119,6 +119,13 @@ func (l *rateLimiter) throttleFetch(
 	})
 }
 
+type delayKey struct{}
+
+// WithDelayTotal returns a context whose calls add to total the time that they wait for their token's rate.
+func WithDelayTotal(ctx context.Context, total *time.Duration) context.Context {
+	return context.WithValue(ctx, delayKey{}, total)
+}
+
 // delay waits for a time, and fails sooner if the token is revoked or the caller goes.
 func (l *rateLimiter) delay(ctx context.Context, t *metaapi.Token, d time.Duration, waited prometheus.Counter) error {
 	if d <= 0 {
@@ -130,6 +137,9 @@ func (l *rateLimiter) delay(ctx context.Context, t *metaapi.Token, d time.Durati
 	revoked := func(s *meta.State) bool { return l.auth.revokedIn(s, t) }
 	rpcserver.Park(ctx, func() { _ = l.auth.mirror.Await(bounded, revoked) })
 	waited.Add(time.Since(began).Seconds())
+	if total, ok := ctx.Value(delayKey{}).(*time.Duration); ok {
+		*total += time.Since(began)
+	}
 	if ctx.Err() != nil {
 		return fault.New(fault.Unavailable, "the connection ended while the call waited for its token's rate")
 	}
@@ -148,9 +158,9 @@ func (l *rateLimiter) bucket(t *metaapi.Token, direction right, perSecond int64)
 	return b
 }
 
-// A bucket counts one token's bytes in one direction. It saves up at most a second's worth, and can go into debt:
-// a call waits only for the bytes of those before it. So a message of any size gets through, and a read can be
-// counted once it is done.
+// A bucket counts one token's bytes in one direction. It saves up at most a second's worth, and can go into debt: a
+// call waits only for the bytes of earlier calls. So a message of any size gets through, and a read can be counted once
+// it is done.
 type bucket struct{ limiter *rate.Limiter }
 
 func newBucket(perSecond int64) bucket {

@@ -38,7 +38,7 @@ func newGuard(t *testing.T) *Guard {
 	})
 	logger := slog.New(slog.DiscardHandler)
 	credentials := testkit.Must(trust.Load(secrets.New(t).NodeDir(), logger))(t)
-	return NewGuard(NewAuthenticator(mirror, credentials, logger, nil), Services{})
+	return NewGuard(NewAuthenticator(NewRevocations(mirror, 0), credentials, logger, nil), Services{})
 }
 
 // createToken records a token whose secret is its name.
@@ -97,21 +97,24 @@ func TestEveryCallNeedsItsRight(t *testing.T) {
 
 	allowed := make(map[string]string)
 	for tokens, calls := range map[string]string{
-		"unrelated producer consumer owner operator": "ChangeIndex ListTopics ListGroups ListQueues",
-		"producer consumer owner operator":           "DescribeTopic Route Seek",
-		"producer owner operator":                    "IssueProducer Produce Send",
+		"unrelated producer consumer owner operator": `ChangeIndex ListTopics ListGroups ListQueues
+			ListGroupRecords ListTransactorRecords`,
+		"producer consumer owner operator": "DescribeTopic Route Seek",
+		"producer owner operator": `IssueProducer Produce Send InitTransactor
+			InitKafkaTransactor EndKafkaTransaction TransactorRecords`,
 		"consumer owner operator": `Fetch Receive Heartbeat SubmitPlan Commit LeaveGroup SeekGroup DescribeGroup
-			DescribeQueue Lease Settle`,
-		"owner operator": `CreateTopic AlterTopic ResizeTopic DeleteTopic DeleteGroup DeleteCursors
-			CreateQueue DeleteQueue RedriveQueue`,
+			DescribeQueue ListJobs Lease Settle CallClassicGroup CommitOffsets GroupRecords`,
+		"owner operator": `EndTransaction AddToTransaction
+			CreateTopic AlterTopic ResizeTopic TruncateTopic CompactTopic DeleteTopic DeleteGroup DeleteCursors
+			CreateQueue DeleteQueue RedriveQueue QueueEnds AlterQueue PauseQueue PurgeQueue ChangeJobs CheckCreateTopic CheckAlterTopic`,
 		"operator": "ClusterStatus MovePartition DrainNode ForgetNode Backup CreateToken ListTokens RevokeToken",
 	} {
 		for call := range strings.FieldsSeq(calls) {
 			allowed[call] = tokens
 		}
 	}
-	for method := range reflect.TypeFor[brokerapi.Broker]().Methods() {
-		if method.Name == "Authenticate" {
+	for method := range reflect.TypeFor[*Guard]().Methods() {
+		if method.Name == "CheckToken" || method.Name == "NewLookup" {
 			continue
 		}
 		for _, secret := range []string{"", "revoked", "unrelated", "producer", "consumer", "owner", "operator"} {

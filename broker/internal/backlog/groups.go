@@ -1,7 +1,8 @@
 // Package backlog exports how far each group is behind and what each queue holds, when a broker is scraped.
 //
-// Between scrapes nothing is done. A scrape has limited time to wait for other nodes, and
-// what it could not find out is never shown as a smaller backlog than there may be.
+// Only a scrape starts a measurement. While measuring is slow, as in a large cluster, each scrape reports the one that
+// the scrape before it started. A measurement has limited time to wait for other nodes, and what it could not find out
+// is never shown as a smaller backlog than there may be.
 package backlog
 
 import (
@@ -9,7 +10,7 @@ import (
 	"context"
 	"maps"
 	"slices"
-	"sync"
+	"strings"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -22,8 +23,14 @@ import (
 	"github.com/quire-mq/quire/internal/telemetry"
 )
 
-// searchTimeout is how long one scrape may wait on bookies.
-const searchTimeout = time.Second
+const (
+	// searchTimeout is how long a measurement may wait on bookies to count backlogs, and again to find their ages.
+	searchTimeout = time.Second
+	// skippingWindow is how long a group counts as skipping after it has skipped a message.
+	skippingWindow = time.Hour
+	// groupsPerView bounds the groups that are listed in one view of the mirror.
+	groupsPerView = 1024
+)
 
 var (
 	messagesDesc = groupDesc("lag_messages",
@@ -32,6 +39,7 @@ var (
 		"The age of the oldest message that a group has yet to commit, in the partitions that this broker owns.")
 	groupSkippedDesc = groupDesc("skipped_messages",
 		"An upper bound on the messages that expired or were lost before a group read them, since its last seek.")
+	skippingDesc  = groupDesc("skipping", "1 if this broker has seen a group skip messages in the last hour, else 0.")
 	retentionDesc = groupDesc("retention_used_ratio",
 		"How much of the topic's retention, by age or size, a group's backlog takes. At 1, unread messages expire.")
 )
@@ -50,8 +58,8 @@ type GroupCollector struct {
 	Clock      *clock.Clock
 	Partitions *partition.Set
 
-	mu sync.Mutex
-	// previous holds the samples of the last scrape.
+	measurer measurer[groupTotal]
+	// previous holds the samples of the last measurement, and belongs to the one that is running.
 	previous map[cursorKey]*sample
 }
 
@@ -62,58 +70,88 @@ type cursorKey struct {
 
 // Describe implements prometheus.Collector.
 func (c *GroupCollector) Describe(out chan<- *prometheus.Desc) {
-	for _, desc := range []*prometheus.Desc{messagesDesc, secondsDesc, groupSkippedDesc, retentionDesc} {
+	for _, desc := range []*prometheus.Desc{messagesDesc, secondsDesc, groupSkippedDesc, skippingDesc, retentionDesc} {
 		out <- desc
 	}
 }
 
 // Collect implements prometheus.Collector.
 func (c *GroupCollector) Collect(out chan<- prometheus.Metric) {
-	// The timeout starts before the lock is taken, so that the times of overlapping scrapes do not add up.
-	ctx, cancel := context.WithTimeout(context.Background(), searchTimeout)
-	defer cancel()
-	for _, t := range capGroups(c.measure(ctx)) {
-		out <- prometheus.MustNewConstMetric(messagesDesc, prometheus.GaugeValue, float64(t.messages), t.group, t.topic)
-		out <- prometheus.MustNewConstMetric(secondsDesc, prometheus.GaugeValue, t.age.Seconds(), t.group, t.topic)
-		out <- prometheus.MustNewConstMetric(groupSkippedDesc, prometheus.GaugeValue, float64(t.skipped), t.group, t.topic)
-		out <- prometheus.MustNewConstMetric(retentionDesc, prometheus.GaugeValue, t.retentionUsed, t.group, t.topic)
+	totals, elapsed := c.measurer.get(c.Clock.Now, c.measure)
+	for _, t := range totals {
+		send := func(desc *prometheus.Desc, value float64) {
+			out <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, value, t.group, t.topic)
+		}
+		if t.messages > 0 {
+			t.age += elapsed
+		}
+		send(messagesDesc, float64(t.messages))
+		send(secondsDesc, t.age.Seconds())
+		send(groupSkippedDesc, float64(t.skipped))
+		send(skippingDesc, float64(bit(t.skipping)))
+		send(retentionDesc, t.retentionUsed)
 	}
 }
 
-func (c *GroupCollector) measure(ctx context.Context) []groupTotal {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	var groups []*metaapi.Group
-	c.Mirror.View(func(s *meta.State) { groups = s.Groups() })
-	now := c.Clock.Now().UnixMilli()
+func (c *GroupCollector) measure(now int64) []groupTotal {
+	samples := c.sample(now)
+	// The search has a timeout of its own, so that a great many cursors do not leave it without time.
+	ctx, cancel := context.WithTimeout(context.Background(), searchTimeout)
+	defer cancel()
+	lookUpAges(ctx, samples)
+	return capGroups(groupTotals(samples, now))
+}
+
+// sample counts the backlog of every cursor in the partitions that this broker serves.
+func (c *GroupCollector) sample(now int64) (samples []*sample) {
+	ctx, cancel := context.WithTimeout(context.Background(), searchTimeout)
+	defer cancel()
 	latest := make(map[cursorKey]*sample, len(c.previous))
-	var samples []*sample
-	for _, g := range groups {
-		// Each group is viewed separately, so that the mirror is not kept from its updates for long.
-		snapshot := group.SnapshotOf(c.Mirror, g.ID)
-		if snapshot == nil {
-			continue
-		}
-		for _, progress := range snapshot.Partitions {
-			key := cursorKey{g.ID, meta.KeyOf(progress.Partition)}
-			p := c.Partitions.Get(key.partition)
-			if p == nil || progress.Unsubscribed {
+	for g := range c.groups {
+		for p, progress := range group.OwnedProgress(c.Mirror, c.Partitions, g) {
+			backlog, served := p.Backlog(ctx, progress.Cursor.Offset)
+			if !served {
 				continue
 			}
-			if backlog, served := p.Backlog(ctx, progress.Cursor.Offset); served {
-				s := &sample{
-					series: series{g.Name, progress.Topic.Name}, Backlog: backlog, takenAt: now, appendTime: p.AppendTime,
-					settings: progress.Topic, skipped: progress.Skipped(ctx, c.Partitions, backlog.End),
-				}
-				s.narrow(c.previous[key])
-				latest[key] = s
-				samples = append(samples, s)
+			key := cursorKey{g.ID, meta.KeyOf(progress.Partition)}
+			s := &sample{
+				series: series{g.Name, progress.Topic.Name}, Backlog: backlog, takenAt: now, appendTime: p.AppendTime,
+				settings: progress.Topic,
 			}
+			previous := c.previous[key]
+			s.narrow(previous)
+			if previous != nil {
+				s.skipped = previous.skipped
+			}
+			s.skipped = s.skipped.after(progress.Skipped(ctx, c.Partitions, backlog.End), now)
+			latest[key] = s
+			samples = append(samples, s)
 		}
 	}
 	c.previous = latest
-	lookUpAges(ctx, samples)
-	return groupTotals(samples, now)
+	return samples
+}
+
+// groups yields every group, without holding the mirror's lock.
+func (c *GroupCollector) groups(yield func(*metaapi.Group) bool) {
+	var batch []*metaapi.Group
+	for next, more := "", true; more; {
+		batch, more = batch[:0], false
+		c.Mirror.View(func(s *meta.State) {
+			for g := range s.GroupsFrom(next) {
+				if len(batch) == groupsPerView {
+					next, more = g.Name, true
+					break
+				}
+				batch = append(batch, g)
+			}
+		})
+		for _, g := range batch {
+			if !yield(g) {
+				return
+			}
+		}
+	}
 }
 
 // A sample is one cursor's backlog at one scrape. Its Earliest is a lower bound
@@ -122,7 +160,7 @@ type sample struct {
 	series
 	partition.Backlog
 	settings *metaapi.Topic
-	skipped  int64
+	skipped  growth
 	// exact is true once Earliest is the first message's own append time.
 	exact bool
 	// takenAt is when the backlog was measured, in the milliseconds of an append time.
@@ -146,11 +184,12 @@ func (s *sample) narrow(previous *sample) {
 // lookUpAges finds append times until ctx ends, beginning with the backlogs that
 // may be oldest. It skips any that cannot be the oldest of its series.
 func lookUpAges(ctx context.Context, samples []*sample) {
-	slices.SortFunc(samples, func(a, b *sample) int { return cmp.Compare(a.Earliest, b.Earliest) })
+	behind := slices.DeleteFunc(slices.Clone(samples), func(s *sample) bool { return s.Messages == 0 })
+	slices.SortFunc(behind, func(a, b *sample) int { return cmp.Compare(a.Earliest, b.Earliest) })
 	oldest := make(map[series]int64)
-	for _, s := range samples {
+	for _, s := range behind {
 		known, ok := oldest[s.series]
-		if s.Messages == 0 || ok && known <= s.Earliest {
+		if ok && known <= s.Earliest {
 			continue
 		}
 		if !s.exact && ctx.Err() == nil {
@@ -174,19 +213,21 @@ type groupTotal struct {
 	age           time.Duration
 	skipped       int64
 	retentionUsed float64
+	skipping      bool
 }
 
 func (t groupTotal) plus(other groupTotal) groupTotal {
 	return groupTotal{
 		t.series, t.messages + other.messages, max(t.age, other.age),
-		t.skipped + other.skipped, max(t.retentionUsed, other.retentionUsed),
+		t.skipped + other.skipped, max(t.retentionUsed, other.retentionUsed), t.skipping || other.skipping,
 	}
 }
 
 func groupTotals(samples []*sample, now int64) []groupTotal {
 	sums := make(map[series]groupTotal)
 	for _, s := range samples {
-		t := groupTotal{series: s.series, messages: s.Messages, skipped: s.skipped}
+		t := groupTotal{series: s.series, messages: s.Messages, skipped: s.skipped.count}
+		t.skipping = s.skipped.grewWithin(skippingWindow, now)
 		if s.Messages > 0 {
 			t.age = time.Duration(now-s.Earliest) * time.Millisecond
 			t.retentionUsed = group.RetentionUsed(s.settings, t.age, s.Bytes)
@@ -196,11 +237,13 @@ func groupTotals(samples []*sample, now int64) []groupTotal {
 	return slices.Collect(maps.Values(sums))
 }
 
-// capGroups keeps the series that are longest behind. Names break ties, so the choice is steady while groups keep up.
+// capGroups keeps the series that are skipping, and then those that are longest behind. Names break ties, so the choice
+// is steady while groups keep up.
 func capGroups(all []groupTotal) []groupTotal {
 	other := groupTotal{series: series{telemetry.OtherLabel, telemetry.OtherLabel}}
 	return capSeries(all, other, groupTotal.plus, func(a, b groupTotal) int {
-		return cmp.Or(cmp.Compare(b.age, a.age), cmp.Compare(a.group, b.group), cmp.Compare(a.topic, b.topic))
+		return cmp.Or(trueFirst(a.skipping, b.skipping), cmp.Compare(b.age, a.age),
+			strings.Compare(a.group, b.group), strings.Compare(a.topic, b.topic))
 	})
 }
 
@@ -213,5 +256,5 @@ func capSeries[T any](all []T, other T, plus func(a, b T) T, order func(a, b T) 
 	for _, t := range all[telemetry.MaxNamedSeries:] {
 		other = plus(other, t)
 	}
-	return append(all[:telemetry.MaxNamedSeries], other)
+	return slices.Concat(all[:telemetry.MaxNamedSeries], []T{other})
 }

@@ -106,12 +106,12 @@ func TestCapKeepsTheWorstAndTheSum(t *testing.T) {
 	const count = 10 * named
 	var all []groupTotal
 	for i := range count {
-		all = append(all, groupTotal{series{fmt.Sprint("g", i), "t"}, 2, time.Duration(i), 1, float64(i)})
+		all = append(all, groupTotal{series{fmt.Sprint("g", i), "t"}, 2, time.Duration(i), 1, float64(i), false})
 	}
 	got := capGroups(all)
-	worst := groupTotal{series{fmt.Sprint("g", count-1), "t"}, 2, count - 1, 1, count - 1}
+	worst := groupTotal{series{fmt.Sprint("g", count-1), "t"}, 2, count - 1, 1, count - 1, false}
 	other := series{telemetry.OtherLabel, telemetry.OtherLabel}
-	rest := groupTotal{other, 2 * (count - named), count - named - 1, count - named, count - named - 1}
+	rest := groupTotal{other, 2 * (count - named), count - named - 1, count - named, count - named - 1, false}
 	if len(got) != named+1 || got[0] != worst || got[named] != rest {
 		t.Fatalf("%d series, from %v to %v", len(got), got[0], got[len(got)-1])
 	}

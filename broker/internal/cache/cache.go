@@ -1,5 +1,5 @@
-// Package cache holds the batches that a broker has most recently acknowledged,
-// across all its partitions, so that consumers who keep up cost bookies nothing.
+// Package cache holds the batches that a broker has most recently acknowledged, across all its partitions, so that
+// consumers who keep up cause no reads from bookies.
 //
 // Eviction is first in, first out, because each consumer reads a batch at the tail of a log once, soon after it is
 // written. Batches that are read from bookies are not added, so reading a backlog evicts nothing.

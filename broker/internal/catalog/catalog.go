@@ -1,7 +1,7 @@
 // Package catalog reads and changes the cluster's metadata on behalf of one request.
 //
 // The broker's mirror may lag behind a change that a client has just made through another broker. So
-// a name is reported as missing only after the mirror has been synced, and a request syncs it at most
+// a name is reported as missing only after the mirror has been refreshed, and a request refreshes it at most
 // once, however many names it gets wrong. A change is applied at most once, and never after a later
 // change of the same thing.
 package catalog
@@ -16,8 +16,8 @@ import (
 )
 
 const (
-	// SyncTimeout bounds a consistent read of the metastore. It outlasts an election.
-	SyncTimeout = 2 * time.Second
+	// RefreshTimeout bounds a consistent read of the metastore. It outlasts an election.
+	RefreshTimeout = 2 * time.Second
 	// CommandTimeout bounds the wait for a command to be applied.
 	CommandTimeout = 5 * time.Second
 	// ReadyTimeout is how long a request waits for what is about to happen, such as
@@ -27,25 +27,26 @@ const (
 
 // A Catalog is one request's access to the metadata. It is not safe for concurrent use.
 type Catalog struct {
-	mirror            *meta.Mirror
-	syncTried, synced bool
-	// index is the change index when the request began its change. It is 0 before that, and at format 1.
+	mirror                  *meta.Mirror
+	refreshTried, refreshed bool
+	// index is the change index when the request began its change. It is 0 before that, and in a cluster of format 1.
 	index int64
 }
 
 // New returns a catalog for one request.
 func New(mirror *meta.Mirror) *Catalog { return &Catalog{mirror: mirror} }
 
-// Sync reports whether the mirror has every change that was made before the request arrived. Only the first
-// call asks the metastore. During an outage it fails at once, so that what the mirror knows is served promptly.
-func (c *Catalog) Sync(ctx context.Context) bool {
-	if !c.syncTried && c.mirror.Connected() {
-		ctx, cancel := c.mirror.WithTimeout(ctx, SyncTimeout)
+// Refresh brings the mirror up to date, and reports whether it now has every change that was made before the request
+// arrived. Only the first call asks the metastore. During an outage it fails at once, so that what the mirror knows is
+// served promptly.
+func (c *Catalog) Refresh(ctx context.Context) bool {
+	if !c.refreshTried && c.mirror.Connected() {
+		ctx, cancel := c.mirror.WithTimeout(ctx, RefreshTimeout)
 		defer cancel()
-		c.synced = c.mirror.Sync(ctx) == nil
+		c.refreshed = c.mirror.Refresh(ctx) == nil
 	}
-	c.syncTried = true
-	return c.synced
+	c.refreshTried = true
+	return c.refreshed
 }
 
 // Topic finds a topic by name and, unless it is 0, by id.
@@ -57,7 +58,7 @@ func (c *Catalog) Topic(ctx context.Context, name string, id int64) (*metaapi.To
 	if err := fault.CheckName("topic", name); err != nil {
 		return nil, err
 	}
-	if !deleted && !c.Sync(ctx) {
+	if !deleted && !c.Refresh(ctx) {
 		return nil, fault.New(fault.Unavailable, "the broker does not know topic %q, and cannot reach the metastore", name)
 	}
 	switch topic, deleted = c.CachedTopic(name, id); {
@@ -69,7 +70,7 @@ func (c *Catalog) Topic(ctx context.Context, name string, id int64) (*metaapi.To
 	return nil, fault.New(fault.TopicNotFound, "topic %q does not exist", name)
 }
 
-// CachedTopic is Topic without a sync. deleted is true if the id was issued and no topic has it now.
+// CachedTopic is Topic without a refresh. deleted is true if the id was issued and no topic has it now.
 func (c *Catalog) CachedTopic(name string, id int64) (topic *metaapi.Topic, deleted bool) {
 	c.mirror.View(func(s *meta.State) {
 		if named := s.TopicNamed(name); named != nil && (id == 0 || id == named.ID) {
@@ -87,7 +88,7 @@ func (c *Catalog) TopicWithPartition(
 	topic, err := c.Topic(ctx, name, id)
 	if err == nil && partition >= topic.Width {
 		// The topic may have grown a moment ago.
-		if !c.Sync(ctx) {
+		if !c.Refresh(ctx) {
 			return nil, fault.New(fault.Unavailable,
 				"the broker does not know partition %d of %s, and cannot reach the metastore", partition, name)
 		}
@@ -100,8 +101,9 @@ func (c *Catalog) TopicWithPartition(
 	return topic, err
 }
 
-// Find looks for something of another kind, such as a "group", by calling lookUp. If lookUp reports that it
-// is missing, Find syncs the mirror and calls it again. So if there is no error, lookUp's last result is certain.
+// Find looks for something other than a topic, such as a "group", by calling lookUp. If lookUp reports that it is
+// missing, Find refreshes the mirror and calls it again. A missing record is not an error: the caller learns of it from
+// the last call of lookUp, which can be trusted if Find returns nil.
 func (c *Catalog) Find(ctx context.Context, kind, name string, lookUp func(*meta.State) bool) *fault.Error {
 	var found bool
 	c.mirror.View(func(s *meta.State) { found = lookUp(s) })
@@ -111,28 +113,11 @@ func (c *Catalog) Find(ctx context.Context, kind, name string, lookUp func(*meta
 	if err := fault.CheckName(kind, name); err != nil {
 		return err
 	}
-	if !c.Sync(ctx) {
+	if !c.Refresh(ctx) {
 		return fault.NoMetastore()
 	}
 	c.mirror.View(func(s *meta.State) { lookUp(s) })
 	return nil
-}
-
-// List describes each of some records. They are up to date, or as last known if the metastore is down.
-func List[Record, Row any](
-	ctx context.Context, mirror *meta.Mirror, records func(*meta.State) []Record, describe func(*meta.State, Record) Row,
-) (rows []Row, err error) {
-	New(mirror).Sync(ctx)
-	rows = []Row{} // Thrift takes a nil list for a missing result.
-	mirror.View(func(s *meta.State) {
-		if s.Version() == 0 {
-			err = fault.NoMetastore()
-		}
-		for _, record := range records(s) {
-			rows = append(rows, describe(s, record))
-		}
-	})
-	return rows, err
 }
 
 // Await waits up to ReadyTimeout for a condition to come true. It does not wait during an outage.
@@ -159,7 +144,7 @@ func (c *Catalog) AwaitPartitions(ctx context.Context, topic *metaapi.Topic, rea
 	return next == topic.Width
 }
 
-// AwaitLayout is AwaitPartitions for every partition to have been cut to the topic's layout.
+// AwaitLayout waits as Await does until every partition has made its cut to the topic's layout.
 func (c *Catalog) AwaitLayout(ctx context.Context, topic *metaapi.Topic) bool {
 	return c.AwaitPartitions(ctx, topic, func(p *metaapi.Partition) bool { return p.Layout >= topic.Layout })
 }

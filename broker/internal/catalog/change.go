@@ -24,11 +24,11 @@ func clientCall(ctx context.Context) *brokerapi.Call {
 	return cmp.Or(call, &brokerapi.Call{})
 }
 
-// Change has a command applied at most once, and not after a later change of its subject. It returns the
-// receipt of the try that was applied, which at format 1 has only a value.
+// Change proposes a command so that it is applied at most once, and not after a later change of its subject. It returns
+// the receipt of the try that was applied, which at format 1 has only a value.
 //
 // The subject is a path from meta.Subject, such as "topic/orders/settings". One call overtakes another if
-// their subjects are equal or one is under the other. prepare makes the command from a synced mirror, or
+// their subjects are equal or one is under the other. prepare makes the command from a refreshed mirror, or
 // returns nil if there is nothing to do.
 func (c *Catalog) Change(
 	ctx context.Context, subject string, prepare func() (*metaapi.Command, *fault.Error),
@@ -57,7 +57,7 @@ func (c *Catalog) Change(
 	return nil, ForClient(ctx, err)
 }
 
-// BeginCall syncs the mirror and returns the request's call, with what the client left out filled in.
+// BeginCall refreshes the mirror and returns the request's call, with what the client left out filled in.
 // The call is nil at format 1, which has none. Change does this itself.
 func (c *Catalog) BeginCall(ctx context.Context, subject string) (*metaapi.Call, *fault.Error) {
 	var err *fault.Error
@@ -70,7 +70,7 @@ func (c *Catalog) BeginCall(ctx context.Context, subject string) (*metaapi.Call,
 
 // ChangeIndex returns an index that every change confirmed so far is at or below. It is 0 at format 1.
 func (c *Catalog) ChangeIndex(ctx context.Context) (index int64, _ *fault.Error) {
-	if !c.Sync(ctx) {
+	if !c.Refresh(ctx) {
 		return 0, fault.NoMetastore()
 	}
 	c.mirror.View(func(s *meta.State) { index = s.ChangeIndex() })
@@ -103,7 +103,7 @@ func (c *Catalog) receipt(call *metaapi.Call) (receipt *metaapi.Receipt, floor i
 // A missing queue or token is not among them, because the call that creates one overtakes such tries.
 // A missing group is, because a join can create it and overtakes no change of its cursors.
 var temporaryRefusals = []brokerapi.ErrorCode{
-	fault.Invalid, fault.TopicNotFound, fault.GroupNotFound, fault.OffsetOutOfRange,
+	fault.Invalid, fault.TopicNotFound, fault.GroupNotFound, fault.OffsetOutOfRange, fault.JobNotFound,
 }
 
 // apply prepares and proposes one try of a call.
@@ -130,7 +130,7 @@ func (c *Catalog) CancelCall(ctx context.Context, call *metaapi.Call) *fault.Err
 	return err
 }
 
-// Propose has a command applied as it is, and returns its result. A client's change should use Change.
+// Propose sends a command to the metastore as it is, and returns its result. A client's change should use Change.
 func (c *Catalog) Propose(ctx context.Context, command *metaapi.Command) (int64, *fault.Error) {
 	if !c.mirror.Connected() {
 		return 0, fault.NoMetastore()

@@ -9,6 +9,7 @@ import (
 	"context"
 	"strconv"
 	"strings"
+	"sync/atomic"
 
 	"github.com/quire-mq/quire/broker/internal/catalog"
 	"github.com/quire-mq/quire/broker/internal/fault"
@@ -16,13 +17,18 @@ import (
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/internal/paging"
 )
 
-// A Service serves those calls. Every field is required.
+// A Service serves those calls. Every exported field is required.
 type Service struct {
 	Mirror    *meta.Mirror
 	Metastore *meta.Client
 	Router    *route.Router
+
+	// backups counts those that have begun and not ended, and parts holds those that wait for their callers.
+	backups atomic.Int32
+	parts   paging.Sessions[backupPart]
 }
 
 // ChangeIndex returns the index that a client begins a change with.
@@ -60,7 +66,7 @@ func (s *Service) Status(ctx context.Context) *brokerapi.ClusterStatus {
 
 func (s *Service) health(ctx context.Context) *metaapi.Health {
 	if s.Mirror.Connected() {
-		ctx, cancel := s.Mirror.WithTimeout(ctx, catalog.SyncTimeout)
+		ctx, cancel := s.Mirror.WithTimeout(ctx, catalog.RefreshTimeout)
 		defer cancel()
 		if health, err := s.Metastore.Health(ctx); err == nil {
 			return health
@@ -77,19 +83,6 @@ func (s *Service) health(ctx context.Context) *metaapi.Health {
 		}
 	})
 	return health
-}
-
-// Backup encodes the mirror, which is a state that the metastore once had. So a
-// backup can be taken even after the metastore has been lost.
-func (s *Service) Backup(ctx context.Context) (*brokerapi.Backup, error) {
-	synced := catalog.New(s.Mirror).Sync(ctx)
-	var export *metaapi.Update
-	s.Mirror.View(func(state *meta.State) { export = state.Export() })
-	if export.Version == 0 {
-		return nil, fault.NoMetastore()
-	}
-	data, err := meta.EncodeBackup(export)
-	return &brokerapi.Backup{Data: data, OutOfTouch: !synced}, err
 }
 
 // MovePartition makes the broker at an address a partition's next owner, and waits until it has opened a ledger.
@@ -153,7 +146,7 @@ func liveBrokerAt(s *meta.State, addr string) (string, *fault.Error) {
 		"no live broker is at %q; the brokers are at %s", addr, strings.Join(route.LiveBrokers(s), ", "))
 }
 
-// DrainNode has the controller start or cancel the emptying of a node, and returns how far that has got.
+// DrainNode asks the controller to start or cancel the emptying of a node, and returns how far that has got.
 func (s *Service) DrainNode(ctx context.Context, node string, cancel bool) (*brokerapi.Drain, error) {
 	d, err := callController(ctx, s, (*metaapi.MetastoreClient).Drain, node, cancel)
 	if err != nil {
@@ -166,7 +159,7 @@ func (s *Service) DrainNode(ctx context.Context, node string, cancel bool) (*bro
 	}, nil
 }
 
-// ForgetNode has the controller list what would be lost with a dead node and, if confirmed, remove the node.
+// ForgetNode asks the controller to list what would be lost with a dead node and, if confirmed, to remove the node.
 func (s *Service) ForgetNode(ctx context.Context, node string, confirm bool) (*brokerapi.Forgetting, error) {
 	f, err := callController(ctx, s, (*metaapi.MetastoreClient).Forget, node, confirm)
 	if err != nil {
@@ -192,7 +185,7 @@ func callController[T any](ctx context.Context, s *Service, method nodeMethod[T]
 	}
 	ctx, cancel := s.Mirror.WithTimeout(ctx, catalog.CommandTimeout)
 	defer cancel()
-	result, err := meta.Call(ctx, s.Metastore, func(api *metaapi.MetastoreClient, cluster string) (*T, error) {
+	result, err := meta.CallLeader(ctx, s.Metastore, func(api *metaapi.MetastoreClient, cluster string) (*T, error) {
 		return method(api, ctx, cluster, node, flag, call)
 	})
 	if err != nil {

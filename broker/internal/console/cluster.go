@@ -40,13 +40,8 @@ func (c *Console) cluster(ctx context.Context, _ *http.Request) (*clusterReply, 
 	}
 	counts := make(map[string]int)
 	c.mirror.View(func(s *meta.State) {
-		for p := range s.Partitions() {
-			counts[p.Owner]++
-		}
-		for l := range s.Ledgers() {
-			for _, held := range l.Copies {
-				counts[held.Bookie]++
-			}
+		for _, n := range s.AllNodes() {
+			counts[n.ID] = s.Owned(n.ID) + int(s.Usage(n.ID).Ledgers)
 		}
 	})
 	return &clusterReply{

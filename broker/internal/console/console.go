@@ -75,6 +75,7 @@ func (c *Console) routes() map[string]http.HandlerFunc {
 		"GET /api/queues":         serveJSON(c, c.queues),
 		"GET /api/queues/{queue}": serveJSON(c, c.queue),
 
+		"GET /api/queues/{queue}/jobs":                            serveJSON(c, c.jobs),
 		"GET /api/topics/{topic}/partitions/{partition}":          serveJSON(c, c.partition),
 		"GET /api/topics/{topic}/partitions/{partition}/messages": serveJSON(c, c.messages),
 	}
@@ -202,6 +203,8 @@ const (
 	pageSize = 50
 	// listPageSize is for the lists of topics, groups and queues, in which each row costs a call.
 	listPageSize = 20
+	// searchSize is how many names of those lists one request compares with its filter.
+	searchSize = 5000
 )
 
 // A page is part of a list. Pages count from 1.
@@ -215,13 +218,58 @@ type page[Row any] struct {
 // pageOf makes rows of the items on the page asked for, or on the nearest that
 // there is: a list may have shrunk since it was bookmarked.
 func pageOf[Item, Row any](r *http.Request, items []Item, size int, row func(Item) Row) page[Row] {
+	return pageOfIndexes(r, len(items), size, func(i int) Row { return row(items[i]) })
+}
+
+// pageOfIndexes is pageOf for a list whose items are looked up by their indexes.
+func pageOfIndexes[Row any](r *http.Request, total, size int, row func(index int) Row) page[Row] {
 	asked, _ := strconv.Atoi(r.URL.Query().Get("page"))
-	p := page[Row]{Rows: []Row{}, Pages: max(1, (len(items)+size-1)/size), Total: len(items)}
+	p := page[Row]{Rows: []Row{}, Pages: max(1, (total+size-1)/size), Total: total}
 	p.Page = min(max(asked, 1), p.Pages)
-	for _, item := range items[(p.Page-1)*size : min(p.Page*size, len(items))] {
-		p.Rows = append(p.Rows, row(item))
+	for i := (p.Page - 1) * size; i < min(p.Page*size, total); i++ {
+		p.Rows = append(p.Rows, row(i))
 	}
 	return p
+}
+
+// A namePage is part of a list of topics, groups or queues. Such a list is paged by name, since counting what a token
+// may see would take a pass over it.
+type namePage[Row any] struct {
+	Rows []Row `json:"rows"`
+	// Next is the name that the next page comes after. It is empty on the last page.
+	Next string `json:"next,omitempty"`
+}
+
+// namePageOf lists the names that a request asks for, and makes rows of those that have a text which matches its
+// filter. It searches at most searchSize names, so a filtered page that is short, or empty, need not be the last.
+func namePageOf[Item interface{ GetName() string }, Row any](
+	ctx context.Context, r *http.Request,
+	list func(context.Context, *brokerapi.ListPage) ([]Item, error), texts func(Item) []string, row func(Item) Row,
+) (*namePage[Row], error) {
+	wanted, query := filterOf(r), r.URL.Query()
+	searched := listPageSize
+	if wanted != "" {
+		searched = searchSize
+	}
+	// The extra name shows whether the list goes on.
+	items, err := list(ctx, &brokerapi.ListPage{
+		StartAfter: query.Get("after"), Prefix: strings.TrimSpace(query.Get("prefix")), Limit: int32(searched + 1),
+	})
+	if err != nil {
+		return nil, err
+	}
+	p := &namePage[Row]{Rows: []Row{}}
+	for i, item := range items {
+		matches := wanted.matches(item.GetName()) || wanted.matches(texts(item)...)
+		if i == searched || matches && len(p.Rows) == listPageSize {
+			p.Next = items[i-1].GetName()
+			break
+		}
+		if matches {
+			p.Rows = append(p.Rows, row(item))
+		}
+	}
+	return p, nil
 }
 
 // A filter is text to look for, in lower case.

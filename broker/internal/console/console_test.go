@@ -11,11 +11,14 @@ import (
 	"net/http/httptest"
 	"reflect"
 	"slices"
+	"sort"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
 )
 
 func TestWithoutTLSLoopbackAnswersOnlyToItsOwnNames(t *testing.T) {
@@ -116,6 +119,57 @@ func TestPageIsTheNearestThatExists(t *testing.T) {
 		r := httptest.NewRequest(http.MethodGet, "/?page="+asked, nil)
 		if got := pageOf(r, []int{1, 2, 3, 4, 5}, 2, func(n int) int { return n }); !reflect.DeepEqual(got, want) {
 			t.Errorf("page %s: got %v, want %v", asked, got, want)
+		}
+	}
+}
+
+func TestNamePagesFindEveryMatchInBoundedSteps(t *testing.T) {
+	var topics []*brokerapi.Topic
+	for i := range 2*searchSize + 1 {
+		topics = append(topics, &brokerapi.Topic{Name: fmt.Sprintf("%05d", i)})
+	}
+	list := func(_ context.Context, p *brokerapi.ListPage) ([]*brokerapi.Topic, error) {
+		first := sort.Search(len(topics), func(i int) bool { return topics[i].Name > p.StartAfter })
+		return topics[first:min(first+int(p.Limit), len(topics))], nil
+	}
+	for filter, want := range map[string]struct{ rows, pages int }{
+		"": {10_001, 501}, "10000": {1, 3}, "05000": {1, 3}, "04999": {1, 3}, "099": {120, 7}, "x": {0, 3},
+	} {
+		var rows []string
+		pages := 0
+		for after := ""; pages == 0 || after != ""; pages++ {
+			r := httptest.NewRequest(http.MethodGet, "/?filter="+filter+"&after="+after, nil)
+			p, _ := namePageOf(t.Context(), r, list, func(*brokerapi.Topic) []string { return nil }, (*brokerapi.Topic).GetName)
+			rows, after = append(rows, p.Rows...), p.Next
+		}
+		if len(rows) != want.rows || len(slices.Compact(rows)) != want.rows || pages != want.pages {
+			t.Errorf("%q: got %d rows in %d pages, want %+v", filter, len(rows), pages, want)
+		}
+	}
+}
+
+func TestShortLedgersAreCountedForEachPartition(t *testing.T) {
+	changes := []*metaapi.Change{{Node: &metaapi.Node{ID: "live", Live: true}}, {Node: &metaapi.Node{ID: "down"}}}
+	for id, l := range []struct {
+		topic     int64
+		partition int32
+		bookie    string
+	}{{1, 0, "down"}, {1, 0, "down"}, {1, 0, "live"}, {1, 1, "live"}, {1, 2, "down"}, {2, 1, "down"}} {
+		changes = append(changes, &metaapi.Change{Ledger: &metaapi.Ledger{
+			ID: int64(id + 1), Topic: l.topic, Partition: l.partition, State: metaapi.LedgerState_CLOSED,
+			Extent: &metaapi.Extent{Length: 1}, Copies: []*metaapi.Copy{{Bookie: l.bookie, Whole: true}},
+		}})
+	}
+	s := meta.NewState()
+	s.Merge(&metaapi.Update{Changes: changes})
+	// There are fewer partitions than the placement has, and then more.
+	for _, want := range [][]int{{2, 0}, {2, 0, 1, 0}} {
+		indexes, got := make(map[meta.PartitionKey]int), make([]int, len(want))
+		for i := range want {
+			indexes[meta.PartitionKey{Topic: 1, Partition: int32(i)}] = i
+		}
+		if countShortLedgers(s, 1, indexes, got); !slices.Equal(got, want) {
+			t.Errorf("got %v, want %v", got, want)
 		}
 	}
 }

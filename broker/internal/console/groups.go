@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/xslices"
 )
 
 const (
@@ -61,18 +62,12 @@ func newGroupRow(name string, members int, topics []string) *groupRow {
 	}
 }
 
-func (c *Console) groups(ctx context.Context, r *http.Request) (*page[*groupRow], error) {
-	groups, err := c.guard.ListGroups(ctx)
+func (c *Console) groups(ctx context.Context, r *http.Request) (*namePage[*groupRow], error) {
+	newRow := func(g *brokerapi.GroupSummary) *groupRow { return newGroupRow(g.Name, int(g.Members), g.Topics) }
+	reply, err := namePageOf(ctx, r, c.guard.ListGroups, (*brokerapi.GroupSummary).GetTopics, newRow)
 	if err != nil {
 		return nil, err
 	}
-	wanted := filterOf(r)
-	groups = slices.DeleteFunc(groups, func(g *brokerapi.GroupSummary) bool {
-		return !wanted.matches(g.Name) && !wanted.matches(g.Topics...)
-	})
-	reply := pageOf(r, groups, listPageSize, func(g *brokerapi.GroupSummary) *groupRow {
-		return newGroupRow(g.Name, int(g.Members), g.Topics)
-	})
 	cost := func(row *groupRow) int { return c.countPartitions(row.allTopics...) }
 	measureWithin(groupsBudget, reply.Rows, cost, func(row *groupRow) {
 		if d, err := c.guard.DescribeGroup(ctx, row.Name, false); err != nil {
@@ -81,7 +76,7 @@ func (c *Console) groups(ctx context.Context, r *http.Request) (*page[*groupRow]
 			row.Summary = summariseGroup(d.Partitions)
 		}
 	})
-	return &reply, nil
+	return reply, nil
 }
 
 func summariseGroup(partitions []*brokerapi.GroupPartition) *groupSummary {
@@ -106,10 +101,7 @@ func (c *Console) group(ctx context.Context, r *http.Request) (*groupReply, erro
 	if err != nil {
 		return nil, err
 	}
-	var topics []string
-	for _, p := range d.Partitions {
-		topics = append(topics, p.Topic)
-	}
+	topics := xslices.Map(d.Partitions, (*brokerapi.GroupPartition).GetTopic)
 	group := newGroupRow(d.Name, len(d.Members), slices.Compact(topics))
 	group.Summary = summariseGroup(d.Partitions)
 

@@ -88,6 +88,8 @@ func (c *Console) readPage(ctx context.Context, reply *messagesReply, at *broker
 		case got.Gap != nil:
 			reply.Rows = append(reply.Rows, messageOrGap{Gap: newGapRow(got.Gap)})
 			reply.Next = got.Gap.NextOffset
+		case len(got.Messages) == 0:
+			reply.Next = got.NextOffset // Compaction has removed the messages up to there.
 		}
 		for _, m := range got.Messages[:min(len(got.Messages), pageSize-len(reply.Rows))] {
 			shown := newMessageRow(m)

@@ -16,6 +16,7 @@ import (
 	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/position"
+	"github.com/quire-mq/quire/internal/xslices"
 )
 
 // topicsBudget is how many partitions are measured for one page of topics.
@@ -29,6 +30,8 @@ type topicRow struct {
 	Buffered       bool   `json:"buffered"`
 	RetentionMs    int64  `json:"retention_ms"`
 	RetentionBytes int64  `json:"retention_bytes"`
+	// CompactIntervalMs is 0 unless the topic is compacted.
+	CompactIntervalMs int64 `json:"compact_interval_ms"`
 	// Summary is missing if the topic was not measured. Error says why, unless the budget was spent.
 	Summary *topicSummary `json:"summary,omitempty"`
 	Error   string        `json:"error,omitempty"`
@@ -43,28 +46,25 @@ func newTopicRow(t *brokerapi.Topic) *topicRow {
 	s := t.Settings
 	return &topicRow{
 		Name: t.Name, Partitions: s.Partitions, Replicas: s.Replicas, Quorum: s.Quorum,
-		RetentionMs: s.RetentionMs, RetentionBytes: s.RetentionBytes,
+		RetentionMs: s.RetentionMs, RetentionBytes: s.RetentionBytes, CompactIntervalMs: s.CompactIntervalMs,
 		Buffered: s.Durability == brokerapi.Durability_BUFFERED,
 	}
 }
 
-func (c *Console) topics(ctx context.Context, r *http.Request) (*page[*topicRow], error) {
-	topics, err := c.guard.ListTopics(ctx)
+func (c *Console) topics(ctx context.Context, r *http.Request) (*namePage[*topicRow], error) {
+	reply, err := namePageOf(ctx, r, c.guard.ListTopics, func(*brokerapi.Topic) []string { return nil }, newTopicRow)
 	if err != nil {
 		return nil, err
 	}
-	wanted := filterOf(r)
-	topics = slices.DeleteFunc(topics, func(t *brokerapi.Topic) bool { return !wanted.matches(t.Name) })
-	reply := pageOf(r, topics, listPageSize, newTopicRow)
 	cost := func(row *topicRow) int { return c.countPartitions(row.Name) }
 	measureWithin(topicsBudget, reply.Rows, cost, func(row *topicRow) {
 		if d, err := c.guard.DescribeTopic(ctx, row.Name); err != nil {
 			row.Error = messageOf(err)
 		} else {
-			row.Summary = summariseTopic(d.Topic.ID, c.partitionRows(d))
+			row.Summary = summariseTopic(d.Topic.ID, c.partitionRows(d.Topic, d.Partitions...))
 		}
 	})
-	return &reply, nil
+	return reply, nil
 }
 
 // countPartitions counts the topics' partitions, including those that a resize has removed.
@@ -84,16 +84,13 @@ func (c *Console) topic(ctx context.Context, r *http.Request) (*topicReply, erro
 	if err != nil {
 		return nil, err
 	}
-	partitions := c.partitionRows(d)
+	partitions := c.partitionRows(d.Topic, d.Partitions...)
 	topic := newTopicRow(d.Topic)
 	topic.Summary = summariseTopic(d.Topic.ID, partitions)
 
 	wanted, troubled := filterOf(r), troubledOnly(r)
 	partitions = slices.DeleteFunc(partitions, func(p partitionRow) bool {
-		texts := []string{p.Owner}
-		for _, b := range p.WriteSet {
-			texts = append(texts, b.Address)
-		}
+		texts := append(xslices.Map(p.WriteSet, func(b copyRow) string { return b.Address }), p.Owner)
 		return troubled && !p.troubled() || !wanted.matchesPartition(p.ID, texts...)
 	})
 	return &topicReply{topic, pageOf(r, partitions, pageSize, func(p partitionRow) partitionRow { return p })}, nil
@@ -155,6 +152,15 @@ type partitionRow struct {
 	Unwritable   bool      `json:"unwritable"`
 	ShortLedgers int       `json:"short_ledgers"`
 	Gaps         int       `json:"gaps"`
+	// OpenTransaction is set while one holds the partition's readers up.
+	OpenTransaction *transactionRow `json:"open_transaction,omitempty"`
+}
+
+type transactionRow struct {
+	ID        string `json:"id"`
+	First     int64  `json:"first,string"`
+	AgeMs     int64  `json:"age_ms"`
+	TimeoutMs int32  `json:"timeout_ms"`
 }
 
 func (p partitionRow) troubled() bool {
@@ -191,6 +197,7 @@ func (c *Console) partition(ctx context.Context, r *http.Request) (*partitionRep
 	d := &brokerapi.PartitionDescription{
 		ID: key.Partition, Owner: route.Owners[key.Partition].Address, Removed: key.Partition >= topic.Settings.Partitions,
 		StartOffset: offsets.StartOffset, EndOffset: offsets.EndOffset, Error: offsets.Error, Gaps: c.gaps(ctx, key),
+		OpenTransaction: offsets.OpenTransaction,
 	}
 	reply := new(partitionReply)
 	for _, g := range slices.Backward(d.Gaps[max(0, len(d.Gaps)-pageSize):]) {
@@ -200,13 +207,12 @@ func (c *Console) partition(ctx context.Context, r *http.Request) (*partitionRep
 		if p := s.Partition(key); p != nil && d.Error != nil {
 			d.StartOffset, d.EndOffset = p.StartOffset, max(p.StartOffset, p.NextOffset)
 		}
-		reply.Partition = newPartitionRow(s, topic, d)
-		chain := s.Chain(key)
-		slices.Reverse(chain)
-		reply.Ledgers = pageOf(r, chain, pageSize, func(l *metaapi.Ledger) ledgerRow {
-			return newLedgerRow(s, l, topic.Settings.Replicas)
+		length := s.ChainLength(key)
+		reply.Ledgers = pageOfIndexes(r, length, pageSize, func(i int) ledgerRow {
+			return newLedgerRow(s, s.LedgerAt(key, length-1-i), topic.Settings.Replicas)
 		})
 	})
+	reply.Partition = c.partitionRows(topic, d)[0]
 	return reply, nil
 }
 
@@ -247,14 +253,40 @@ func (c *Console) gaps(ctx context.Context, key meta.PartitionKey) []*brokerapi.
 	return c.findGaps(ctx, key, 0, math.MaxInt64)
 }
 
-func (c *Console) partitionRows(d *brokerapi.TopicDescription) []partitionRow {
-	rows := make([]partitionRow, len(d.Partitions))
-	c.mirror.View(func(s *meta.State) {
-		for i, p := range d.Partitions {
-			rows[i] = newPartitionRow(s, d.Topic, p)
-		}
-	})
+// partitionRows views each partition separately, so that a wide topic does not keep the mirror from its updates.
+func (c *Console) partitionRows(t *brokerapi.Topic, partitions ...*brokerapi.PartitionDescription) []partitionRow {
+	short := make([]int, len(partitions))
+	indexes := make(map[meta.PartitionKey]int, len(partitions))
+	for i, p := range partitions {
+		indexes[meta.PartitionKey{Topic: t.ID, Partition: p.ID}] = i
+	}
+	c.mirror.View(func(s *meta.State) { countShortLedgers(s, t.Settings.Replicas, indexes, short) })
+	rows := make([]partitionRow, len(partitions))
+	for i, p := range partitions {
+		c.mirror.View(func(s *meta.State) { rows[i] = newPartitionRow(s, t, p) })
+		rows[i].ShortLedgers = short[i]
+	}
 	return rows
+}
+
+// countShortLedgers counts each partition's ledgers that lack a healthy copy, at the partition's index in counts. Being
+// short depends only on a ledger's placement, so no chain is read.
+func countShortLedgers(s *meta.State, replicas int32, indexes map[meta.PartitionKey]int, counts []int) {
+	for placement := range s.Placements() {
+		switch {
+		case !newLedgerRow(s, placement.Example, replicas).Short:
+		case len(indexes) <= len(placement.Partitions):
+			for key, i := range indexes {
+				counts[i] += int(placement.Partitions[key])
+			}
+		default:
+			for key, ledgers := range placement.Partitions {
+				if i, wanted := indexes[key]; wanted {
+					counts[i] += int(ledgers)
+				}
+			}
+		}
+	}
 }
 
 func newPartitionRow(s *meta.State, t *brokerapi.Topic, p *brokerapi.PartitionDescription) partitionRow {
@@ -265,16 +297,23 @@ func newPartitionRow(s *meta.State, t *brokerapi.Topic, p *brokerapi.PartitionDe
 	if p.Error != nil {
 		row.Error = p.Error.Message
 	}
+	if open := p.OpenTransaction; open != nil {
+		row.OpenTransaction = &transactionRow{open.ID, open.FirstOffset, open.AgeMs, open.TimeoutMs}
+	}
 	for _, g := range p.Gaps {
 		row.Messages -= max(0, min(g.NextOffset, row.End)-max(g.FirstOffset, row.Start))
 	}
-	for _, l := range s.Chain(meta.PartitionKey{Topic: t.ID, Partition: p.ID}) {
-		ledger := newLedgerRow(s, l, t.Settings.Replicas)
-		if ledger.Short {
-			row.ShortLedgers++
+	key := meta.PartitionKey{Topic: t.ID, Partition: p.ID}
+	for l := range s.ClosedPrefix(key) {
+		if !l.Rewritten {
+			break
 		}
+		// A ledger that is partly below the start is about to be trimmed or rewritten.
+		row.Messages -= min(l.Extent.Removed, max(l.Extent.EndOffset-row.Start, 0), row.Messages)
+	}
+	for _, l := range s.Unclosed(key) {
 		if l.State == metaapi.LedgerState_OPEN {
-			row.WriteSet = ledger.Copies
+			row.WriteSet = newLedgerRow(s, l, t.Settings.Replicas).Copies
 		}
 	}
 	row.Unwritable = !p.Removed && countHealthy(row.WriteSet) < t.Settings.Quorum

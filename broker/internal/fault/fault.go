@@ -10,6 +10,7 @@ import (
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/limits"
+	"github.com/quire-mq/quire/internal/meta"
 )
 
 // Error is what a client is told. Replies hold it as a field as often as calls fail with it, so functions
@@ -29,6 +30,7 @@ const (
 	NotEnoughBookies = brokerapi.ErrorCode_NOT_ENOUGH_BOOKIES
 	OutOfSequence    = brokerapi.ErrorCode_OUT_OF_SEQUENCE
 	ProducerExpired  = brokerapi.ErrorCode_PRODUCER_EXPIRED
+	ProducerFenced   = brokerapi.ErrorCode_PRODUCER_FENCED
 	GroupNotFound    = brokerapi.ErrorCode_GROUP_NOT_FOUND
 	GroupInUse       = brokerapi.ErrorCode_GROUP_IN_USE
 	UnknownMember    = brokerapi.ErrorCode_UNKNOWN_MEMBER
@@ -36,6 +38,7 @@ const (
 	StaleGrant       = brokerapi.ErrorCode_STALE_GRANT
 	QueueNotFound    = brokerapi.ErrorCode_QUEUE_NOT_FOUND
 	QueueExists      = brokerapi.ErrorCode_QUEUE_EXISTS
+	JobNotFound      = brokerapi.ErrorCode_JOB_NOT_FOUND
 	LeaseLost        = brokerapi.ErrorCode_LEASE_LOST
 	WrongLayout      = brokerapi.ErrorCode_WRONG_LAYOUT
 	Unauthenticated  = brokerapi.ErrorCode_UNAUTHENTICATED
@@ -44,6 +47,9 @@ const (
 	TokenNotFound    = brokerapi.ErrorCode_TOKEN_NOT_FOUND
 	StaleCall        = brokerapi.ErrorCode_STALE_CALL
 	OverRate         = brokerapi.ErrorCode_OVER_RATE
+
+	TransactionEnded   = brokerapi.ErrorCode_TRANSACTION_ENDED
+	TransactorNotFound = brokerapi.ErrorCode_TRANSACTOR_NOT_FOUND
 )
 
 // New returns the error of a call that changed nothing.
@@ -68,6 +74,7 @@ func NoMetastore() *Error { return New(Unavailable, "the broker cannot reach the
 var metastoreCodes = map[metaapi.Code]brokerapi.ErrorCode{
 	metaapi.Code_CALL_FORGOTTEN:     StaleCall,
 	metaapi.Code_CALL_OVERTAKEN:     StaleCall,
+	metaapi.Code_OVER_CAPACITY:      TooLarge,
 	metaapi.Code_TOPIC_EXISTS:       TopicExists,
 	metaapi.Code_TOKEN_EXISTS:       TokenExists,
 	metaapi.Code_QUEUE_EXISTS:       QueueExists,
@@ -75,6 +82,12 @@ var metastoreCodes = map[metaapi.Code]brokerapi.ErrorCode{
 	metaapi.Code_STALE_GRANT:        StaleGrant,
 	metaapi.Code_GROUP_IN_USE:       GroupInUse,
 	metaapi.Code_NOT_ENOUGH_BOOKIES: NotEnoughBookies,
+
+	metaapi.Code_PRODUCER_FENCED:      ProducerFenced,
+	metaapi.Code_TRANSACTION_ENDED:    TransactionEnded,
+	metaapi.Code_TRANSACTOR_NOT_FOUND: TransactorNotFound,
+	metaapi.Code_MARKER_PENDING:       Unavailable,
+	metaapi.Code_LATER_TRANSACTION:    StaleCall,
 }
 
 // FromMetastore translates the error of a command that the metastore refused, or did not answer.
@@ -83,10 +96,12 @@ func FromMetastore(err error) *Error {
 	if !ok {
 		return Unknown(NoMetastore())
 	}
+	// A transactional id remembers only its last commit, so a repeat may be refused although the first try committed.
+	forgotten := refusal.Code == metaapi.Code_PRODUCER_FENCED || refusal.Code == metaapi.Code_TRANSACTOR_NOT_FOUND
 	return &Error{
 		Code:           cmp.Or(metastoreCodes[refusal.Code], Invalid),
 		Message:        refusal.Message,
-		OutcomeUnknown: refusal.Code == metaapi.Code_CALL_FORGOTTEN,
+		OutcomeUnknown: refusal.Code == metaapi.Code_CALL_FORGOTTEN || forgotten && meta.RefusedOnRepeat(err),
 	}
 }
 

@@ -18,33 +18,46 @@ import (
 const (
 	// planTimeout is how long the group's leader has to make a plan.
 	planTimeout = 5 * time.Second
-	// expiryInterval is how often a group with members is checked for silent ones.
+	// expiryInterval is how often a group is checked for silent members.
 	expiryInterval = 100 * time.Millisecond
 	// proposeTimeout bounds a command. One that fails is proposed again if it is still wanted.
 	proposeTimeout = time.Second
 	// After each refresh the coordinator sleeps for restFactor times as long as that took, up to
-	// expiryInterval, so that the commits of a large group do not keep it busy.
+	// expiryInterval, so that the rebalancing of a large group does not keep it busy.
 	restFactor = 10
+	// Members that join within joinGapPerMember for each member, and at most maxJoinGap, of each other share one plan.
+	// That plan waits for no longer than maxPlanDelay.
+	joinGapPerMember = 5 * time.Millisecond
+	maxJoinGap       = time.Second
+	maxPlanDelay     = 5 * time.Second
 )
 
-// A coordinator serves one group for one epoch.
+// A coordinator serves one group for one epoch, or until the group has no members.
 type coordinator struct {
 	service   *Service
 	name      string
 	id, epoch int64
 	// refreshDue is notified when the group's metadata may have changed.
 	refreshDue wake.Signal
-	done       <-chan struct{}
+	// touched has the partitions whose records or cursors have changed, and notifies checkDue.
+	touched  *wake.Mailbox[meta.PartitionKey]
+	checkDue wake.Signal
+	done     <-chan struct{}
 
+	// Only the coordinator's goroutine uses these. planDue is when it makes its own plan. The plan has been out of date
+	// since outdatedAt, and requestedAt is when the request for a new one last changed.
+	planDue, outdatedAt, requestedAt time.Time
+	// expiryDue is a time before which no member can expire.
+	expiryDue time.Time
+
+	// mu guards the rest. It may be taken inside a view of the mirror, and is never held around one.
 	mu sync.Mutex
 	// The snapshot and what follows from it are replaced together, and changed is then closed.
 	snapshot    *Snapshot
 	planRequest *brokerapi.PlanRequest
 	assignments map[string]*brokerapi.Assignment
 	changed     chan struct{}
-	// planDue is when the coordinator stops waiting for the leader's plan, and makes its own.
-	planDue    time.Time
-	heartbeats map[string]lastHeartbeat
+	heartbeats  map[string]lastHeartbeat
 }
 
 type lastHeartbeat struct {
@@ -57,15 +70,20 @@ type lastHeartbeat struct {
 func newCoordinator(ctx context.Context, service *Service, g *metaapi.Group) (*coordinator, func()) {
 	c := &coordinator{
 		service: service, name: g.Name, id: g.ID, epoch: g.Epoch, done: ctx.Done(),
-		refreshDue: wake.NewSignal(), changed: make(chan struct{}), heartbeats: make(map[string]lastHeartbeat),
+		refreshDue: wake.NewSignal(), checkDue: wake.NewSignal(),
+		changed: make(chan struct{}), heartbeats: make(map[string]lastHeartbeat),
 	}
+	c.touched = wake.NewMailbox[meta.PartitionKey](c.checkDue)
 	return c, func() { c.run(ctx) }
 }
 
 func (c *coordinator) run(ctx context.Context) {
+	defer c.service.readers.set(c, nil)
 	for {
 		var tick <-chan time.Time
-		if c.snapshot != nil && (len(c.snapshot.Members) > 0 || c.planRequest != nil) {
+		if untilPlan := time.Until(c.planDue); untilPlan > 0 {
+			tick = time.After(min(untilPlan, expiryInterval))
+		} else if c.snapshot != nil {
 			tick = time.After(expiryInterval)
 		}
 		waitBegan := time.Now()
@@ -74,6 +92,8 @@ func (c *coordinator) run(ctx context.Context) {
 			began := time.Now()
 			c.refresh(began)
 			backoff.Sleep(ctx, min(restFactor*time.Since(began), expiryInterval))
+		case <-c.checkDue:
+			c.checkTouched()
 		case <-tick:
 		case <-ctx.Done():
 			return
@@ -84,51 +104,111 @@ func (c *coordinator) run(ctx context.Context) {
 		// A pause of this process would make every member look silent.
 		paused := time.Since(waitBegan) >= proposeTimeout
 		for _, command := range c.dueCommands(time.Now(), !paused && c.service.Mirror.Connected()) {
-			c.propose(ctx, command)
+			if ctx.Err() == nil {
+				c.propose(ctx, command)
+			}
 		}
 	}
 }
 
 // refresh takes a new snapshot of the group, and wakes the heartbeats that are waiting.
 func (c *coordinator) refresh(now time.Time) {
-	snapshot := SnapshotOf(c.service.Mirror, c.id)
-	if snapshot == nil || snapshot.Epoch != c.epoch {
+	var snapshot *Snapshot
+	c.service.Mirror.View(func(state *meta.State) {
+		if g := state.Group(c.id); g != nil && g.Epoch == c.epoch {
+			snapshot = newSnapshot(state, g)
+			// This is done within the view, so that every later change to these topics reaches the coordinator.
+			c.service.readers.set(c, snapshot.topics)
+		}
+	})
+	if snapshot == nil {
 		return
 	}
 	request := snapshot.planRequest()
 	assignments := snapshot.assignments(request, c.service.Address)
+	if request != nil && (c.planRequest == nil || c.planRequest.ID != request.ID) {
+		c.schedulePlan(now, snapshot.Members, request)
+	}
+	c.expiryDue = time.Time{}
 
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if request != nil && (c.planRequest == nil || c.planRequest.ID != request.ID) {
-		c.planDue = now
-		if len(snapshot.Members) > 0 && snapshot.Members[0].Plans {
-			c.planDue = now.Add(planTimeout)
-		}
-	}
 	c.snapshot, c.planRequest, c.assignments = snapshot, request, assignments
 	maps.DeleteFunc(c.heartbeats, func(member string, _ lastHeartbeat) bool { return assignments[member] == nil })
 	close(c.changed)
 	c.changed = make(chan struct{})
 }
 
-// dueCommands returns the expiries that are due, or else the plan if one is. Sessions start again
-// whenever the coordinator cannot act, so that no member expires for an outage of the metastore.
-func (c *coordinator) dueCommands(now time.Time, canAct bool) (commands []*metaapi.Command) {
+// checkTouched asks for a refresh if the snapshot is outdated at any partition that has been touched.
+func (c *coordinator) checkTouched() {
+	keys := c.touched.Take()
+	c.service.Mirror.View(func(state *meta.State) {
+		outdated := func(key meta.PartitionKey) bool { return c.snapshot.outdatedAt(state, key) }
+		if c.snapshot == nil || slices.ContainsFunc(keys, outdated) {
+			c.refreshDue.Notify()
+		}
+	})
+}
+
+// schedulePlan sets planDue for a request that is new.
+//
+// A plan for each of many members that arrive together would move most partitions many times. Most of those plans would
+// also be written to Raft only to be refused, since another member has joined meanwhile. So a request that closely
+// follows another waits for the arrivals to pause, unless the group is reading and some partition has lost its member.
+func (c *coordinator) schedulePlan(now time.Time, members []*metaapi.GroupMember, request *brokerapi.PlanRequest) {
+	if c.planRequest == nil {
+		c.outdatedAt = now
+	}
+	unplanned := 0
+	for _, share := range request.Shares {
+		if share.Member == "" {
+			unplanned++
+		}
+	}
+	gap := min(time.Duration(len(members))*joinGapPerMember, maxJoinGap)
+	switch {
+	case len(members) > 0 && members[0].Plans:
+		c.planDue = now.Add(planTimeout)
+	case now.Sub(c.requestedAt) > gap, 0 < unplanned && unplanned < len(request.Shares):
+		c.planDue = now
+	default:
+		c.planDue = now.Add(min(gap, maxPlanDelay-now.Sub(c.outdatedAt)))
+	}
+	c.requestedAt = now
+}
+
+// dueCommands returns the expiries that are due, or else the plan if one is.
+func (c *coordinator) dueCommands(now time.Time, canAct bool) []*metaapi.Command {
+	commands := c.dueExpiries(now, canAct)
+	if canAct && commands == nil && c.planRequest != nil && !now.Before(c.planDue) {
+		commands = append(commands, c.snapshot.planCommand(stickyPlan(c.planRequest)))
+	}
+	return commands
+}
+
+// dueExpiries returns a command for each member whose session has run out. Sessions start again whenever the
+// coordinator cannot act, so that no member expires for an outage of the metastore.
+func (c *coordinator) dueExpiries(now time.Time, canAct bool) (commands []*metaapi.Command) {
+	if canAct && now.Before(c.expiryDue) {
+		return nil
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	untilExpiry := maxSession
 	for _, m := range c.snapshot.Members {
 		last, heard := c.heartbeats[m.ID]
 		if !heard || !canAct {
-			c.heartbeats[m.ID] = lastHeartbeat{now, last.paused}
-		} else if now.Sub(last.at) > sessionOf(m) {
+			last.at = now
+			c.heartbeats[m.ID] = last
+		}
+		left := sessionOf(m) - now.Sub(last.at)
+		untilExpiry = min(untilExpiry, left)
+		if left < 0 {
 			leave := &metaapi.Leave{Group: c.id, Member: m.ID, Incarnation: m.Incarnation, Epoch: &c.epoch}
 			commands = append(commands, &metaapi.Command{Leave: leave})
 		}
 	}
-	if canAct && commands == nil && c.planRequest != nil && !now.Before(c.planDue) {
-		commands = append(commands, c.snapshot.planCommand(stickyPlan(c.planRequest)))
-	}
+	c.expiryDue = now.Add(untilExpiry)
 	return commands
 }
 
@@ -138,9 +218,10 @@ func sessionOf(m *metaapi.GroupMember) time.Duration {
 
 // propose tries a command once. If it fails, the next refresh shows whether it is still wanted.
 func (c *coordinator) propose(ctx context.Context, command *metaapi.Command) {
-	ctx, cancel := context.WithTimeout(ctx, proposeTimeout)
+	// The expiry of the last member stops the coordinator, and should still be counted and logged.
+	bounded, cancel := context.WithTimeout(context.WithoutCancel(ctx), proposeTimeout)
 	defer cancel()
-	switch _, err := c.service.Mirror.Propose(ctx, command); {
+	switch _, err := c.service.Mirror.Propose(bounded, command); {
 	case err != nil:
 		backoff.Sleep(ctx, expiryInterval)
 	case command.Leave != nil:
@@ -188,8 +269,7 @@ func (c *coordinator) heartbeat(ctx context.Context, beat *brokerapi.Heartbeat) 
 		c.refreshDue.Notify()
 	}
 
-	timer := time.NewTimer(min(time.Duration(beat.WaitMs)*time.Millisecond, sessionOf(member)/3))
-	defer timer.Stop()
+	timeout := time.After(min(time.Duration(beat.WaitMs)*time.Millisecond, sessionOf(member)/3))
 	for waited := false; ; {
 		c.mu.Lock()
 		snapshot, assignment, changed := c.snapshot, c.assignments[member.ID], c.changed
@@ -198,16 +278,14 @@ func (c *coordinator) heartbeat(ctx context.Context, beat *brokerapi.Heartbeat) 
 			if _, _, err := c.identify(beat); err != nil {
 				return nil, err
 			}
-			m := meta.MemberOf(snapshot.Group, member.ID)
+			m := snapshot.membersByID[member.ID]
 			if m != nil && m.Incarnation == beat.Token && (waited || assignment.Version != beat.Version) {
-				reply := *assignment // Other calls share the original.
-				reply.OutOfTouch = !c.service.Mirror.Connected()
-				return &reply, nil
+				return c.reply(*assignment), nil
 			}
 		}
 		select {
 		case <-changed:
-		case <-timer.C:
+		case <-timeout:
 			waited = true
 		case <-c.done:
 			return nil, errMoved()
@@ -215,6 +293,33 @@ func (c *coordinator) heartbeat(ctx context.Context, beat *brokerapi.Heartbeat) 
 			return nil, errMoved()
 		}
 	}
+}
+
+// reply brings a copy of an assignment up to date with the commits since its snapshot.
+func (c *coordinator) reply(a brokerapi.Assignment) *brokerapi.Assignment {
+	a.OutOfTouch = !c.service.Mirror.Connected()
+	a.Grants = slices.Clone(a.Grants) // Other calls share the originals.
+	c.service.Mirror.View(func(s *meta.State) {
+		for i, grant := range a.Grants {
+			cursor := s.Cursor(c.id, meta.PartitionKey{Topic: grant.TopicID, Partition: grant.Partition})
+			if cursor != nil && cursor.Grant == grant.Number && cursor.Offset != grant.Offset {
+				a.Grants[i] = new(*grant)
+				a.Grants[i].Offset = cursor.Offset
+			}
+		}
+	})
+	return &a
+}
+
+// member is meta.MemberOf, without a search if the snapshot has that record of the group.
+func (c *coordinator) member(g *metaapi.Group, id string) *metaapi.GroupMember {
+	c.mu.Lock()
+	snapshot := c.snapshot
+	c.mu.Unlock()
+	if snapshot != nil && snapshot.Group == g {
+		return snapshot.membersByID[id]
+	}
+	return meta.MemberOf(g, id)
 }
 
 // identify finds the member that a heartbeat is from, and the version of the metadata that has it.
@@ -226,7 +331,7 @@ func (c *coordinator) identify(beat *brokerapi.Heartbeat) (m *metaapi.GroupMembe
 			return
 		}
 		version = s.Version()
-		switch m = meta.MemberOf(g, beat.Member); {
+		switch m = c.member(g, beat.Member); {
 		case m == nil:
 			err = errUnknownMember(beat)
 		case m.Incarnation != beat.Token:

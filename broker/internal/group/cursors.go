@@ -21,27 +21,16 @@ import (
 func (s *Service) Commit(
 	ctx context.Context, name string, commits []*brokerapi.Commit,
 ) ([]*brokerapi.CommitOutcome, error) {
-	cat := catalog.New(s.Mirror)
-	// Grants are numbered from the cluster's Sequence, so a higher number shows that the mirror is behind. The group may
-	// then have been deleted and made again under the same name, so the mirror is synced before the name is looked up.
-	var behind bool
-	s.Mirror.View(func(state *meta.State) {
-		behind = slices.ContainsFunc(commits, func(c *brokerapi.Commit) bool { return c.Grant > state.Cluster().Sequence })
-	})
-	if !s.Mirror.Connected() || behind && !cat.Sync(ctx) {
-		return nil, fault.NoMetastore()
-	}
-	g, err := find(ctx, cat, name)
+	prepared, refusals, err := s.PrepareCommits(ctx, name, commits)
 	if err != nil {
 		return nil, err
 	}
-	now := s.Clock.Now().UnixMilli()
 	outcomes := make([]*brokerapi.CommitOutcome, len(commits))
 	var commands route.Subset[*metaapi.Command]
-	for i, refusal := range s.checkCommits(ctx, g.ID, commits) {
+	for i, refusal := range refusals {
 		outcomes[i] = &brokerapi.CommitOutcome{Error: refusal}
 		if refusal == nil {
-			commands.Add(i, s.commitCommand(ctx, g.ID, commits[i], now))
+			commands.Add(i, &metaapi.Command{Commit: prepared[i]})
 		}
 	}
 	ctx, cancel := s.Mirror.WithTimeout(ctx, catalog.CommandTimeout)
@@ -54,11 +43,39 @@ func (s *Service) Commit(
 	return outcomes, nil
 }
 
+// PrepareCommits returns, for each commit, either the metastore's form of it or why it may not be proposed.
+func (s *Service) PrepareCommits(
+	ctx context.Context, name string, commits []*brokerapi.Commit,
+) (prepared []*metaapi.Commit, refusals []*fault.Error, _ *fault.Error) {
+	cat := catalog.New(s.Mirror)
+	// Grants are numbered from the cluster's Sequence, so a grant above the mirror's Sequence shows that the mirror is
+	// behind. It is then refreshed before the lookup, since the group may have been deleted and made again.
+	var behind bool
+	s.Mirror.View(func(state *meta.State) {
+		behind = slices.ContainsFunc(commits, func(c *brokerapi.Commit) bool { return c.Grant > state.Cluster().Sequence })
+	})
+	if !s.Mirror.Connected() || behind && !cat.Refresh(ctx) {
+		return nil, nil, fault.NoMetastore()
+	}
+	g, err := find(ctx, cat, name)
+	if err != nil {
+		return nil, nil, err
+	}
+	now := s.Clock.Now().UnixMilli()
+	prepared, refusals = make([]*metaapi.Commit, len(commits)), s.checkCommits(ctx, g.ID, commits)
+	for i, refusal := range refusals {
+		if refusal == nil {
+			prepared[i] = s.commitCommand(ctx, g.ID, commits[i], now)
+		}
+	}
+	return prepared, refusals, nil
+}
+
 // checkCommits returns, for each commit, why it may not be proposed, or nil. A cursor
 // past its partition's end would skip the messages that are yet to be written there.
 //
-// An end never goes back, so any end that a partition has had proves an offset in range.
-// The owner is asked only when neither the metadata nor the client has such a proof.
+// A partition's end never goes back, so an offset is valid if it is at or below any earlier end. The owner is asked
+// only if the metadata shows no such end, and the client has not marked the commit as Checked.
 func (s *Service) checkCommits(ctx context.Context, group int64, commits []*brokerapi.Commit) []*fault.Error {
 	var unproven route.Subset[*brokerapi.SeekQuery]
 	s.Mirror.View(func(state *meta.State) {
@@ -69,7 +86,8 @@ func (s *Service) checkCommits(ctx context.Context, group int64, commits []*brok
 			if c.Checked || cursor == nil || cursor.Grant != c.Grant {
 				continue
 			}
-			if c.Offset > max(cursor.Offset, state.Partition(key).NextOffset) {
+			closedEnd := state.Partition(key).NextOffset // Only the owner knows how far the open ledger goes.
+			if c.Offset > max(cursor.Offset, closedEnd) {
 				unproven.Add(i, seekQuery(state.Topic(c.TopicID), c.Partition))
 			}
 		}
@@ -85,7 +103,7 @@ func (s *Service) checkCommits(ctx context.Context, group int64, commits []*brok
 	// enough to accept a commit but not to refuse one. So the commits that fail are checked again, with a confirmed end.
 	var recheck route.Subset[*brokerapi.SeekQuery]
 	for i, found := range s.Messages.SeekOnce(ctx, &brokerapi.SeekRequest{Queries: unproven.Items, Unconfirmed: true}) {
-		if index := unproven.Indexes[i]; found.Error != nil || commits[index].Offset > found.EndOffset {
+		if index := unproven.Indexes[i]; found.Error != nil || commits[index].Offset > writtenEnd(found) {
 			recheck.Add(index, unproven.Items[i])
 		}
 	}
@@ -95,7 +113,7 @@ func (s *Service) checkCommits(ctx context.Context, group int64, commits []*brok
 			refusals[index] = fault.New(fault.Unavailable,
 				"cannot check the commit against the partition's end: %s", found.Error.Message)
 		} else {
-			refusals[index] = checkOffset(recheck.Items[i], commits[index].Offset, found.EndOffset)
+			refusals[index] = checkOffset(recheck.Items[i], commits[index].Offset, writtenEnd(found))
 		}
 	}
 	return refusals
@@ -103,6 +121,11 @@ func (s *Service) checkCommits(ctx context.Context, group int64, commits []*brok
 
 func seekQuery(topic *metaapi.Topic, partition int32) *brokerapi.SeekQuery {
 	return &brokerapi.SeekQuery{Topic: topic.Name, TopicID: topic.ID, Partition: partition}
+}
+
+// writtenEnd returns a partition's next offset. A cursor may lie behind an open transaction, and waits there.
+func writtenEnd(found *brokerapi.Offsets) int64 {
+	return max(found.EndOffset, found.GetUncommittedEnd())
 }
 
 // checkOffset refuses an offset that no cursor may have in a partition with the given end.
@@ -116,7 +139,7 @@ func checkOffset(partition *brokerapi.SeekQuery, offset, end int64) *fault.Error
 
 // commitCommand turns a client's commit into the metastore's command. It adds the ranges of lost messages that the
 // cursor may pass, which the group counts as skipped.
-func (s *Service) commitCommand(ctx context.Context, group int64, c *brokerapi.Commit, now int64) *metaapi.Command {
+func (s *Service) commitCommand(ctx context.Context, group int64, c *brokerapi.Commit, now int64) *metaapi.Commit {
 	commit := &metaapi.Commit{
 		Group: group, Topic: c.TopicID, Partition: c.Partition,
 		Grant: c.Grant, Offset: c.Offset, Release: c.Release, Time: now,
@@ -128,10 +151,10 @@ func (s *Service) commitCommand(ctx context.Context, group int64, c *brokerapi.C
 	if cursor != nil {
 		commit.Lost = lostRanges(ctx, s.Partitions, cursor, c.Offset)
 	}
-	return &metaapi.Command{Commit: commit}
+	return commit
 }
 
-// lostRanges returns the lost ranges that a cursor may meet on its way to an offset.
+// lostRanges returns the partition's gaps that may lie between a cursor and the offset that it is moving to.
 func lostRanges(ctx context.Context, partitions *partition.Set, c *metaapi.Cursor, to int64) (lost []*metaapi.Range) {
 	for _, gap := range partitions.Gaps(ctx, meta.CursorKey(c), c.Offset, to) {
 		lost = append(lost, &metaapi.Range{First: gap.FirstOffset, Limit: gap.NextOffset})
@@ -152,8 +175,8 @@ func (s *Service) Seek(ctx context.Context, name, topic string, topicID int64, m
 	return fault.OrNil(err)
 }
 
-// seekSubject is narrow enough for a group's members to seek their own partitions,
-// or to set their starts, without overtaking each other.
+// seekSubject returns the subject of a seek's call. Of two concurrent calls with overlapping subjects, one may be
+// refused as overtaken. So the subject is narrow, to let members each seek a partition or set their initial offsets.
 func seekSubject(group, topic string, moves []*brokerapi.CursorMove) string {
 	switch {
 	case !slices.ContainsFunc(moves, func(m *brokerapi.CursorMove) bool { return !m.Initial }):
@@ -179,7 +202,7 @@ func (s *Service) seekCommand(
 			&metaapi.CursorMove{Partition: m.Partition, Offset: m.Offset, Grant: m.Grant, Initial: m.Initial})
 	}
 	for i, found := range s.Messages.Offsets(ctx, queries...) {
-		if err := cmp.Or(found.Error, checkOffset(queries[i], moves[i].Offset, found.EndOffset)); err != nil {
+		if err := cmp.Or(found.Error, checkOffset(queries[i], moves[i].Offset, writtenEnd(found))); err != nil {
 			return nil, err
 		}
 	}

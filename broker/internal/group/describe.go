@@ -3,16 +3,19 @@ package group
 import (
 	"context"
 	"fmt"
+	"iter"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/quire-mq/quire/broker/internal/catalog"
 	"github.com/quire-mq/quire/broker/internal/fault"
+	"github.com/quire-mq/quire/broker/internal/messages"
 	"github.com/quire-mq/quire/broker/internal/partition"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/internal/xslices"
 )
 
 const (
@@ -25,24 +28,30 @@ const (
 )
 
 // List lists the groups, as last known if the metastore is down.
-func (s *Service) List(ctx context.Context) ([]*brokerapi.GroupSummary, error) {
-	summarise := func(state *meta.State, g *metaapi.Group) *brokerapi.GroupSummary {
-		var topics []string
-		for _, p := range newSnapshot(state, g).Partitions {
-			topics = append(topics, p.Topic.Name)
-		}
-		topics = slices.Compact(topics)
-		slices.Sort(topics)
-		return &brokerapi.GroupSummary{Name: g.Name, Members: int32(len(g.Members)), Topics: topics}
+func (s *Service) List(ctx context.Context, selected catalog.Selection) ([]*brokerapi.GroupSummary, error) {
+	return catalog.List(ctx, s.Mirror, selected, (*meta.State).GroupsFrom, summarise)
+}
+
+func summarise(state *meta.State, g *metaapi.Group) *brokerapi.GroupSummary {
+	ids := state.CursorTopics(g.ID)
+	for _, m := range g.Members {
+		ids = append(ids, m.Topics...)
 	}
-	return catalog.List(ctx, s.Mirror, (*meta.State).Groups, summarise)
+	summary := &brokerapi.GroupSummary{Name: g.Name, Members: int32(len(g.Members))}
+	for _, id := range xslices.Distinct(ids) {
+		if topic := state.Topic(id); topic != nil {
+			summary.Topics = append(summary.Topics, topic.Name)
+		}
+	}
+	slices.Sort(summary.Topics)
+	return summary
 }
 
 // Describe returns a group's members and its lag. The coordinator answers if it can, since only
 // it knows which members are silent and which partitions are paused. Otherwise this broker does.
 func (s *Service) Describe(ctx context.Context, name string, direct bool) (*brokerapi.GroupDescription, error) {
 	cat := catalog.New(s.Mirror)
-	cat.Sync(ctx)
+	cat.Refresh(ctx)
 	g, err := find(ctx, cat, name)
 	if err != nil {
 		return nil, err
@@ -51,7 +60,7 @@ func (s *Service) Describe(ctx context.Context, name string, direct bool) (*brok
 	target, err := s.locate(g, direct)
 	if target.Local != nil {
 		heartbeats = target.Local.lastHeartbeats()
-	} else if err == nil {
+	} else if err == nil && !s.isIdle(g) {
 		if d, err := s.Router.Peer(target.Addr).DescribeGroup(ctx, name, true); err == nil {
 			return d, nil
 		}
@@ -62,7 +71,7 @@ func (s *Service) Describe(ctx context.Context, name string, direct bool) (*brok
 		return nil, fault.New(fault.GroupNotFound, "group %q has been deleted", name)
 	}
 	d := &brokerapi.GroupDescription{
-		Name: name, Coordinator: target.Addr, Members: snapshot.members,
+		Name: name, Coordinator: target.Addr, Members: snapshot.members, Protocol: protocolOf(snapshot.Group),
 		Partitions: s.describePartitions(ctx, snapshot, heartbeats),
 	}
 	if len(snapshot.Members) > 0 {
@@ -96,12 +105,14 @@ func (s *Service) describePartitions(
 			d.Note = found.Error.Message
 		case p.Unsubscribed:
 			d.Note = "unsubscribed: the group no longer reads this topic"
-		case p.Cursor.Offset > found.EndOffset:
+		case p.Cursor.Offset > writtenEnd(found):
 			d.Note = "a member has committed an offset past the end; seek the group back"
 		case found.Backlog > 0 && !s.Mirror.Connected():
 			d.Note = "commits cannot be confirmed while the metastore is out of reach"
 		case found.Backlog > 0:
 			d.Note = snapshot.explainStall(p, heartbeats, oldest, now)
+		case found.OpenTransaction != nil:
+			d.Note = messages.WaitingFor(found.OpenTransaction)
 		}
 		if found.Backlog > 0 {
 			d.Lag, d.LagMs = found.Backlog, max(now.Sub(oldest).Milliseconds(), 0)
@@ -124,6 +135,8 @@ func (s *Snapshot) explainStall(p Progress, heartbeats map[string]lastHeartbeat,
 	switch {
 	case len(s.Members) == 0:
 		return "the group has no members"
+	case c.Holder == "" && meta.HasKafkaMembers(s.Group):
+		return "the leader, " + s.Members[0].ID + ", has assigned it to no member"
 	case c.Holder == "" && s.Members[0].Plans:
 		return "waiting for a plan from the leader, " + s.Members[0].ID
 	case c.Holder == "":
@@ -137,17 +150,60 @@ func (s *Snapshot) explainStall(p Progress, heartbeats map[string]lastHeartbeat,
 		}
 	}
 	switch stuck := min(now.Sub(time.UnixMilli(c.Time)), now.Sub(oldest)); {
-	case c.Planned != c.Holder:
+	case c.PlannedMember != c.Holder:
 		return fmt.Sprintf("waiting for %s to finish its message and hand the partition over", c.Holder)
 	case slices.Contains(last.paused, c.Grant):
 		return c.Holder + " has paused it"
-	case meta.LayoutReached(p.Partition, c.Offset) > p.layout:
+	case meta.LayoutReached(p.Partition, c.Offset) > p.layout && !meta.HasKafkaMembers(s.Group):
 		return fmt.Sprintf("the topic was resized here; to keep keys in order, "+
 			"partition %d must first be committed up to the resize", p.blocker)
 	case stuck > stuckAfter:
 		return fmt.Sprintf("%s has committed nothing for %v", c.Holder, stuck.Round(time.Second))
 	}
 	return ""
+}
+
+// OwnedProgress yields a group's progress in the partitions that it subscribes to and that this broker owns. It is
+// cheaper than a Snapshot, and views each partition separately, so that no group keeps the mirror from its updates.
+func OwnedProgress(
+	mirror *meta.Mirror, partitions *partition.Set, g *metaapi.Group,
+) iter.Seq2[*partition.Partition, Progress] {
+	return func(yield func(*partition.Partition, Progress) bool) {
+		for _, topic := range subscribedTopics(mirror, g) {
+			for id := range topic.Width {
+				key := meta.PartitionKey{Topic: topic.ID, Partition: id}
+				owned := partitions.Get(key)
+				if owned == nil {
+					continue
+				}
+				p := Progress{Topic: topic}
+				mirror.View(func(s *meta.State) { p.Partition, p.Cursor = s.Partition(key), s.Cursor(g.ID, key) })
+				if p.Cursor == nil {
+					p.Cursor = &metaapi.Cursor{Topic: topic.ID, Partition: id, Offset: -1}
+				}
+				if p.Partition != nil && !yield(owned, p) {
+					return
+				}
+			}
+		}
+	}
+}
+
+// subscribedTopics returns the topics in which a Snapshot of a group has a Progress that is not Unsubscribed.
+func subscribedTopics(mirror *meta.Mirror, g *metaapi.Group) (topics []*metaapi.Topic) {
+	ids := meta.Subscriptions(g)
+	mirror.View(func(state *meta.State) {
+		if len(g.Members) == 0 {
+			notLast := func(id int64) bool { return len(g.LastTopics) > 0 && !slices.Contains(g.LastTopics, id) }
+			ids = slices.DeleteFunc(state.CursorTopics(g.ID), notLast)
+		}
+		for _, id := range ids {
+			if topic := state.Topic(id); topic != nil {
+				topics = append(topics, topic)
+			}
+		}
+	})
+	return topics
 }
 
 // Skipped counts the offsets that the group has passed over as gaps, and those that it will before it reaches end.

@@ -20,7 +20,7 @@ func TestStallIsExplained(t *testing.T) {
 		"no members":                          func(f *fixture, _ *lastHeartbeat) { f.group.Members = nil },
 		"plan from the coordinator":           func(f *fixture, _ *lastHeartbeat) { f.cursors[0].Holder = "" },
 		"m has been silent for 6s":            func(_ *fixture, p *lastHeartbeat) { p.at = now.Add(-6 * time.Second) },
-		"hand the partition over":             func(f *fixture, _ *lastHeartbeat) { f.cursors[0].Planned = "other" },
+		"hand the partition over":             func(f *fixture, _ *lastHeartbeat) { f.cursors[0].PlannedMember = "other" },
 		"m has paused it":                     func(_ *fixture, p *lastHeartbeat) { p.paused = []int64{10} },
 		"partition 1 must first be committed": func(f *fixture, _ *lastHeartbeat) { f.cursors[0].Offset = 10 },
 		"m has committed nothing for 1m0s":    func(f *fixture, _ *lastHeartbeat) { f.cursors[0].Time = 0 },

@@ -1,9 +1,11 @@
-// Package group serves consumer groups, and coordinates those that the metadata gives this broker.
+// Package group serves consumer groups, and coordinates the groups that are assigned to this broker.
 //
 // Members, the plan, grants and cursors are all in the metadata, and the state machine alone decides who holds a
 // partition. So any broker can take a commit, a join or a leave. A group's coordinator adds only what must not go
-// through Raft: it times heartbeats, gets plans made, and tells each member its grants. It can be replaced at any
-// moment, and a slow or deposed one can delay a group but never give a partition two holders.
+// through Raft: it times heartbeats, makes the plan or asks a member for one, and tells each member its grants. It can
+// be replaced at any moment. A slow or deposed coordinator can delay a group but never give a partition two holders.
+//
+// The groups of Kafka clients have the same records and cursors, and a coordinator of another kind. See kafka.go.
 package group
 
 import (
@@ -48,9 +50,11 @@ type Service struct {
 	Logger          *slog.Logger
 
 	coordinators owned.Set[int64, coordinator]
+	readers      readers
+	kafka        kafkaCoordinators
 }
 
-// Heartbeat joins a member to its group if it asks to, and passes the heartbeat to the coordinator.
+// Heartbeat passes a member's heartbeat to the coordinator. If the heartbeat asks to join, it adds the member first.
 func (s *Service) Heartbeat(ctx context.Context, beat *brokerapi.Heartbeat) (*brokerapi.Assignment, error) {
 	if err := checkHeartbeat(beat); err != nil {
 		return nil, err
@@ -72,8 +76,11 @@ func (s *Service) Heartbeat(ctx context.Context, beat *brokerapi.Heartbeat) (*br
 		return nil, err
 	}
 	// The member may have joined through another broker a moment ago.
-	if m := meta.MemberOf(g, beat.Member); (m == nil || m.Incarnation != beat.Token) && !cat.Sync(ctx) {
+	if m := s.Member(g, beat.Member); (m == nil || m.Incarnation != beat.Token) && !cat.Refresh(ctx) {
 		return nil, fault.NoMetastore()
+	}
+	if s.isIdle(g) {
+		return nil, errUnknownMember(beat)
 	}
 	target, err := s.locate(g, beat.Direct)
 	if err != nil {
@@ -87,6 +94,14 @@ func (s *Service) Heartbeat(ctx context.Context, beat *brokerapi.Heartbeat) (*br
 			forward.Index = index
 			return peer.Heartbeat(ctx, &forward)
 		})
+}
+
+// Member is meta.MemberOf, which needs no search at the group's coordinator. It may be called in a view of the mirror.
+func (s *Service) Member(g *metaapi.Group, id string) *metaapi.GroupMember {
+	if c := s.coordinators.Get(g.ID); c != nil {
+		return c.member(g, id)
+	}
+	return meta.MemberOf(g, id)
 }
 
 func checkHeartbeat(beat *brokerapi.Heartbeat) *fault.Error {
@@ -107,12 +122,12 @@ func checkHeartbeat(beat *brokerapi.Heartbeat) *fault.Error {
 	return nil
 }
 
-// join puts a member in the metadata, and waits briefly for a new group to get a coordinator. It returns the
-// change index that the join is based on, so that a forwarded copy of it cannot displace a later join.
+// join puts a member in the metadata, and waits briefly for a new group to get a coordinator. It returns the change
+// index that the join is based on, so that a forwarded copy of the heartbeat cannot displace a later join.
 func (s *Service) join(
 	ctx context.Context, cat *catalog.Catalog, beat *brokerapi.Heartbeat,
 ) (index int64, _ *fault.Error) {
-	if !cat.Sync(ctx) {
+	if !cat.Refresh(ctx) {
 		return 0, fault.NoMetastore()
 	}
 	member := &metaapi.GroupMember{
@@ -129,12 +144,12 @@ func (s *Service) join(
 	slices.Sort(member.Topics)
 	member.Topics = slices.Compact(member.Topics)
 
-	// A member may go on asking to join until it has a grant, and that must cost no proposal.
+	// A member may repeat its request to join until it has a grant. A repeat must not cost a Raft write.
 	joined := false
 	s.Mirror.View(func(state *meta.State) {
 		index = cmp.Or(beat.Index, state.ChangeIndex())
 		g := state.GroupNamed(beat.Group)
-		joined = g != nil && member.Equals(meta.MemberOf(g, member.ID))
+		joined = g != nil && member.Equals(s.Member(g, member.ID))
 	})
 	if joined {
 		return index, nil
@@ -159,6 +174,9 @@ func (s *Service) SubmitPlan(ctx context.Context, name string, id int64, shares 
 	g, refusal := find(ctx, catalog.New(s.Mirror), name)
 	if refusal != nil {
 		return refusal
+	}
+	if s.isIdle(g) {
+		return nil // The leader has gone since it was asked for the plan.
 	}
 	target, refusal := s.locate(g, direct)
 	if refusal != nil {
@@ -206,7 +224,7 @@ func (s *Service) Delete(ctx context.Context, name string) error {
 	return fault.OrNil(err)
 }
 
-// CancelDelete keeps every try of the request's Delete from being applied.
+// CancelDelete cancels the Delete that has the same call id, so that a try of it that arrives late is not applied.
 func (s *Service) CancelDelete(ctx context.Context, name string) error {
 	cat := catalog.New(s.Mirror)
 	call, err := cat.BeginCall(ctx, meta.Subject("group", name))
@@ -228,8 +246,8 @@ func find(ctx context.Context, cat *catalog.Catalog, name string) (g *metaapi.Gr
 	return g, err
 }
 
-// idForCommand returns the id for a command that creates its group if that is missing. It is 0, since such a
-// command names the group, so that both happen or neither. Only at format 1 is the group created here, in advance.
+// idForCommand returns the group id to put in a Join or a Seek. From format 2 on it is 0: the command carries the
+// group's name, and creates a missing group atomically. At format 1 a missing group is created here, in advance.
 func idForCommand(ctx context.Context, cat *catalog.Catalog, name string) (int64, *fault.Error) {
 	switch g, err := find(ctx, cat, name); {
 	case err != nil && err.Code != fault.GroupNotFound:
@@ -242,6 +260,29 @@ func idForCommand(ctx context.Context, cat *catalog.Catalog, name string) (int64
 	return cat.Propose(ctx, &metaapi.Command{CreateGroup: &metaapi.CreateGroup{Name: name}})
 }
 
+// isIdle reports whether a group now has no members that are Quire clients, and so no coordinator for them. A group
+// without any members costs only its records.
+func (s *Service) isIdle(g *metaapi.Group) (idle bool) {
+	s.Mirror.View(func(state *meta.State) { idle = protocolOf(state.Group(g.ID)) != quireProtocol })
+	return idle
+}
+
+const (
+	quireProtocol = "quire"
+	kafkaProtocol = "kafka"
+)
+
+// protocolOf returns what a group's members speak, or "" if it has none or is nil.
+func protocolOf(g *metaapi.Group) string {
+	switch {
+	case g == nil || len(g.Members) == 0:
+		return ""
+	case meta.HasKafkaMembers(g):
+		return kafkaProtocol
+	}
+	return quireProtocol
+}
+
 func (s *Service) locate(g *metaapi.Group, direct bool) (route.Target[coordinator], *fault.Error) {
 	return route.Coordinator(s.Router, "group", g.Name, direct, func(state *meta.State) (_ *coordinator, addr string) {
 		if latest := state.Group(g.ID); latest != nil {
@@ -251,33 +292,46 @@ func (s *Service) locate(g *metaapi.Group, direct bool) (route.Target[coordinato
 	})
 }
 
-// Observe starts, wakes and stops coordinators after state has merged an update.
-// Those that it starts run until ctx ends, at the latest.
+// Observe starts, wakes and stops coordinators after state has merged an update. A coordinator that it starts stops
+// when ctx ends, if not before.
 func (s *Service) Observe(ctx context.Context, state *meta.State, update *metaapi.Update) {
-	affectsAll := update.Full
+	s.kafka.lifetime = ctx
+	if update.Full {
+		for _, id := range slices.Concat(s.coordinators.Keys(), s.kafka.Keys()) {
+			s.reconcile(ctx, state, id)
+		}
+		for g := range state.GroupsFrom("") {
+			s.reconcile(ctx, state, g.ID)
+		}
+	}
+	refresh := func(c *coordinator) { c.refreshDue.Notify() }
 	for _, change := range update.Changes {
 		switch {
 		case change.Group != nil:
 			s.reconcile(ctx, state, change.Group.ID)
+		case change.MemberChange != nil:
+			s.reconcile(ctx, state, change.MemberChange.Group)
+		case change.RemovedGroup != nil:
+			s.reconcile(ctx, state, *change.RemovedGroup)
 		case change.Cursor != nil:
-			s.reconcile(ctx, state, change.Cursor.Group)
-		case change.RemovedGroup != nil, change.Topic != nil, change.RemovedTopic != nil:
-			affectsAll = true
+			if c := s.coordinators.Get(change.Cursor.Group); c != nil {
+				c.touched.Post(meta.CursorKey(change.Cursor))
+			}
+		case change.Topic != nil:
+			s.readers.each(change.Topic.ID, refresh)
+		case change.RemovedTopic != nil:
+			s.readers.each(*change.RemovedTopic, refresh)
 		case change.Partition != nil && change.Partition.Layout > 1:
-			// Only a topic that has been resized has cuts to pass, and partitions that go away.
-			affectsAll = true
-		}
-	}
-	if affectsAll {
-		for _, id := range s.coordinators.Keys() {
-			s.reconcile(ctx, state, id)
+			// A partition matters to groups only after a resize, when it may get a cut or be emptied for good.
+			s.readers.each(change.Partition.Topic, func(c *coordinator) { c.touched.Post(meta.KeyOf(change.Partition)) })
 		}
 	}
 }
 
 func (s *Service) reconcile(ctx context.Context, state *meta.State, id int64) {
 	g := state.Group(id)
-	if g == nil || g.Coordinator != s.Broker {
+	s.reconcileKafka(id, g)
+	if protocolOf(g) != quireProtocol || g.Coordinator != s.Broker {
 		s.coordinators.Remove(id)
 		return
 	}
@@ -286,7 +340,10 @@ func (s *Service) reconcile(ctx context.Context, state *meta.State, id int64) {
 }
 
 // Wait returns once every coordinator has stopped. Call it after the last Observe.
-func (s *Service) Wait() { s.coordinators.Wait() }
+func (s *Service) Wait() {
+	s.coordinators.Wait()
+	s.kafka.Wait()
+}
 
 // Metrics are totals over a broker's coordinators.
 type Metrics struct{ plans, expired prometheus.Counter }

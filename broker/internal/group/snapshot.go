@@ -14,13 +14,16 @@ import (
 // A Snapshot is a group as one version of the metadata has it.
 type Snapshot struct {
 	*metaapi.Group
-	// Partitions covers the topics that the group subscribes to or has cursors in, in order.
-	// It leaves out a partition that is gone once the group has finished with it.
+	// Partitions covers the topics that the group subscribes to or has cursors in, in order. It leaves out a removed,
+	// empty partition (see meta.Gone) once the group has finished with it.
 	Partitions []Progress
 
 	version int64
 	// members has the members, oldest first, with the names of their topics.
-	members []*brokerapi.Member
+	members     []*brokerapi.Member
+	membersByID map[string]*metaapi.GroupMember
+	// topics has the ids of the topics that Partitions covers.
+	topics []int64
 }
 
 // A Progress is how far a group has got in one partition.
@@ -33,7 +36,7 @@ type Progress struct {
 	Unsubscribed bool
 	// needsMember is true if the plan should give the partition to a member.
 	needsMember bool
-	// layout is the latest that the group may read of the topic, and blocker is a partition that holds it there.
+	// layout is the topic's latest layout that the group may read. blocker is a partition that delays the next layout.
 	layout, blocker int32
 }
 
@@ -48,7 +51,7 @@ func SnapshotOf(mirror *meta.Mirror, id int64) (snapshot *Snapshot) {
 }
 
 func newSnapshot(state *meta.State, g *metaapi.Group) *Snapshot {
-	s := &Snapshot{Group: g, version: state.Version()}
+	s := &Snapshot{Group: g, version: state.Version(), membersByID: make(map[string]*metaapi.GroupMember, len(g.Members))}
 	subscribed := make(map[int64]bool)
 	for _, c := range state.Cursors(g.ID) {
 		subscribed[c.Topic] = false
@@ -62,31 +65,29 @@ func newSnapshot(state *meta.State, g *metaapi.Group) *Snapshot {
 			}
 		}
 		s.members = append(s.members, member)
+		s.membersByID[m.ID] = m
 	}
-	for _, id := range slices.Sorted(maps.Keys(subscribed)) {
+	s.topics = slices.Sorted(maps.Keys(subscribed))
+	for _, id := range s.topics {
 		s.addTopic(state, state.Topic(id), subscribed[id])
 	}
 	return s
 }
 
 func (s *Snapshot) addTopic(state *meta.State, topic *metaapi.Topic, subscribed bool) {
-	// A group without members counts as subscribing to what its last member did, if that is known.
-	lastMemberDidNot := len(s.LastTopics) > 0 && !slices.Contains(s.LastTopics, topic.ID)
-	unsubscribed := !subscribed && (len(s.Members) > 0 || lastMemberDidNot)
+	// A group without members counts as subscribing to its last member's topics, if they are known.
+	notInLastTopics := len(s.LastTopics) > 0 && !slices.Contains(s.LastTopics, topic.ID)
+	unsubscribed := !subscribed && (len(s.Members) > 0 || notInLastTopics)
 	first := len(s.Partitions)
 	layout, blocker := topic.Layout, int32(0)
 	for id := range topic.Width {
 		key := meta.PartitionKey{Topic: topic.ID, Partition: id}
-		p, c := state.Partition(key), state.Cursor(s.ID, key)
-		if c == nil {
-			c = &metaapi.Cursor{Topic: topic.ID, Partition: id, Offset: -1}
-		}
+		p, c := state.Partition(key), cursorOrBlank(state, s.ID, key)
 		if reached := meta.LayoutReached(p, c.Offset); reached < layout {
 			layout, blocker = reached, id
 		}
-		// A group that had not finished a partition that is gone reads it once more, to be told of the gap.
-		finished := meta.Gone(topic, p) && (c.Offset < 0 || c.Offset >= p.NextOffset)
-		if !finished || c.Planned != "" || c.Holder != "" {
+		finished := isFinished(topic, p, c)
+		if !finished || c.PlannedMember != "" || c.Holder != "" {
 			s.Partitions = append(s.Partitions, Progress{
 				Topic: topic, Partition: p, Cursor: c, Unsubscribed: unsubscribed, needsMember: subscribed && !finished,
 			})
@@ -97,9 +98,38 @@ func (s *Snapshot) addTopic(state *meta.State, topic *metaapi.Topic, subscribed 
 	}
 }
 
+func cursorOrBlank(state *meta.State, group int64, key meta.PartitionKey) *metaapi.Cursor {
+	if c := state.Cursor(group, key); c != nil {
+		return c
+	}
+	return &metaapi.Cursor{Topic: key.Topic, Partition: key.Partition, Offset: -1}
+}
+
+// isFinished reports whether a group will read no more of a partition. If a partition is gone before the group has
+// reached its end, a member still reads it, to be told of the gap.
+func isFinished(topic *metaapi.Topic, p *metaapi.Partition, c *metaapi.Cursor) bool {
+	return meta.Gone(topic, p) && (c.Offset < 0 || c.Offset >= p.NextOffset)
+}
+
+// outdatedAt reports whether a partition or its cursor has changed in a way that may alter the plan or an assignment.
+// Most commits do not.
+func (s *Snapshot) outdatedAt(state *meta.State, key meta.PartitionKey) bool {
+	i, found := slices.BinarySearchFunc(s.Partitions, key, func(p Progress, key meta.PartitionKey) int {
+		return meta.KeyOf(p.Partition).Compare(key)
+	})
+	p, c := state.Partition(key), cursorOrBlank(state, s.ID, key)
+	if !found || p == nil {
+		return true
+	}
+	old := s.Partitions[i]
+	return c.Grant != old.Cursor.Grant || c.PlannedMember != old.Cursor.PlannedMember ||
+		meta.LayoutReached(p, c.Offset) != meta.LayoutReached(old.Partition, old.Cursor.Offset) ||
+		isFinished(old.Topic, p, c) != isFinished(old.Topic, old.Partition, old.Cursor)
+}
+
 // planRequest returns nil if the plan is up to date. Equal requests have equal ids.
 func (s *Snapshot) planRequest() *brokerapi.PlanRequest {
-	misplanned := func(p Progress) bool { return p.needsMember != (p.Cursor.Planned != "") }
+	misplanned := func(p Progress) bool { return p.needsMember != (p.Cursor.PlannedMember != "") }
 	if s.Planned == s.Generation && !slices.ContainsFunc(s.Partitions, misplanned) {
 		return nil
 	}
@@ -109,7 +139,7 @@ func (s *Snapshot) planRequest() *brokerapi.PlanRequest {
 		if p.needsMember {
 			request.Shares = append(request.Shares, &brokerapi.Share{
 				Topic: p.Topic.Name, Partition: p.Partition.ID,
-				Member: p.Cursor.Planned, Removed: meta.Removed(p.Topic, p.Partition),
+				Member: p.Cursor.PlannedMember, Removed: meta.Removed(p.Topic, p.Partition),
 			})
 			fields = append(fields, p.Topic.ID, int64(p.Partition.ID), int64(p.Topic.Layout))
 		}
@@ -126,7 +156,7 @@ func (s *Snapshot) planCommand(members plan) *metaapi.Command {
 		if p.needsMember {
 			member, members = members[0], members[1:]
 		}
-		if member != p.Cursor.Planned {
+		if member != p.Cursor.PlannedMember {
 			change.Shares = append(change.Shares, &metaapi.Share{Topic: p.Topic.ID, Partition: p.Partition.ID, Member: member})
 		}
 	}
@@ -147,10 +177,10 @@ func (s *Snapshot) assignments(request *brokerapi.PlanRequest, coordinator strin
 		if a := all[c.Holder]; a != nil {
 			a.Grants = append(a.Grants, &brokerapi.Grant{
 				Topic: p.Topic.Name, TopicID: p.Topic.ID, Partition: p.Partition.ID,
-				Number: c.Grant, Offset: c.Offset, Layout: p.layout, Revoked: c.Planned != c.Holder,
+				Number: c.Grant, Offset: c.Offset, Layout: p.layout, Revoked: c.PlannedMember != c.Holder,
 			})
 		}
-		if a := all[c.Planned]; a != nil && c.Planned != c.Holder {
+		if a := all[c.PlannedMember]; a != nil && c.PlannedMember != c.Holder {
 			a.Settled = false
 		}
 	}

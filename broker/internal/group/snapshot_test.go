@@ -23,20 +23,22 @@ func newFixture() *fixture {
 	}
 	for i := range int32(2) {
 		f.partitions[i] = metaapi.Partition{Topic: 1, ID: i, Layout: 3, NextOffset: 30}
-		f.cursors[i] = metaapi.Cursor{Group: 2, Topic: 1, Partition: i, Planned: "m", Holder: "m", Grant: int64(10 + i)}
+		f.cursors[i] = metaapi.Cursor{Group: 2, Topic: 1, Partition: i, PlannedMember: "m", Holder: "m", Grant: int64(10 + i)}
 	}
 	f.partitions[0].Cuts = []*metaapi.Cut{{Layout: 2, Offset: 10}, {Layout: 3, Offset: 20}}
 	f.partitions[1].Cuts = []*metaapi.Cut{{Layout: 2, Offset: 5}}
 	return f
 }
 
-func (f *fixture) snapshot() *Snapshot {
+func (f *fixture) snapshot() *Snapshot { return newSnapshot(f.state(), &f.group) }
+
+func (f *fixture) state() *meta.State {
 	s := meta.NewState()
 	s.Merge(&metaapi.Update{Changes: []*metaapi.Change{
 		{Topic: &f.topic}, {Partition: &f.partitions[0]}, {Partition: &f.partitions[1]},
 		{Group: &f.group}, {Cursor: &f.cursors[0]}, {Cursor: &f.cursors[1]},
 	}})
-	return newSnapshot(s, &f.group)
+	return s
 }
 
 func TestGroupPassesACutOnlyOnceEveryPartitionIsCommittedUpToIt(t *testing.T) {
@@ -74,5 +76,25 @@ func TestGonePartitionLeavesThePlanOnceTheGroupHasSeenItsEnd(t *testing.T) {
 	f.cursors[1].Offset = 30
 	if request := f.snapshot().planRequest(); request == nil || len(request.Shares) != 1 {
 		t.Fatalf("afterwards, the plan is to be %v", request)
+	}
+}
+
+func TestACommitOutdatesASnapshotOnlyIfItChangesWhatMembersAreTold(t *testing.T) {
+	for name, c := range map[string]struct {
+		change func(*fixture)
+		want   bool
+	}{
+		"a commit":            {func(f *fixture) { f.cursors[0].Offset = 9 }, false},
+		"a new ledger":        {func(f *fixture) { f.partitions[0].NextOffset++ }, false},
+		"a commit to the cut": {func(f *fixture) { f.cursors[0].Offset = 10 }, true},
+		"a trim of the cut":   {func(f *fixture) { f.partitions[0].Cuts = nil }, true},
+		"a new grant":         {func(f *fixture) { f.cursors[0].Grant++ }, true},
+		"a new plan":          {func(f *fixture) { f.cursors[0].PlannedMember = "n" }, true},
+	} {
+		later := newFixture()
+		c.change(later)
+		if got := newFixture().snapshot().outdatedAt(later.state(), meta.PartitionKey{Topic: 1}); got != c.want {
+			t.Errorf("%s: got %v", name, got)
+		}
 	}
 }

@@ -22,6 +22,10 @@ const (
 	DefaultFetchBytes = 1 << 20
 	// resultOverhead is about what a result takes in a reply beside its batches.
 	resultOverhead = 64
+	// batchAllowance is reserved beyond a fetch's budget, for the batch that passes it. Most batches are smaller.
+	batchAllowance = 1 << 20
+	// confirmWait is how long a disconnected broker's fetch waits for the bookies to confirm that it owns its partitions.
+	confirmWait = 2 * time.Second
 )
 
 // Fetch reads batches, and waits for some if there are none.
@@ -29,7 +33,43 @@ func (s *Service) Fetch(ctx context.Context, request *brokerapi.FetchRequest) (*
 	if err := checkFetch(request); err != nil {
 		return nil, err
 	}
-	return s.fetch(ctx, request, time.Now().Add(route.WaitTime(request.WaitMs))), nil
+	deadline := time.Now().Add(route.WaitTime(request.WaitMs))
+	return buildReply(ctx, request, func(budget int) (*brokerapi.FetchResponse, int) {
+		response := s.fetch(ctx, request, budget, deadline)
+		return response, batchBytes(response.Results)
+	})
+}
+
+// buildReply returns a reply that fits the memory which the server has reserved for it. build makes a reply within a
+// budget, and gives its size. While memory is short, the budget is less than the request's.
+//
+// A batch's size is not known until it has been read. So if a large batch makes a reply too large, the reply is
+// dropped, and is built again once its size has been reserved.
+func buildReply[Reply any](
+	ctx context.Context, request *brokerapi.FetchRequest, build func(budget int) (_ Reply, size int),
+) (none Reply, _ error) {
+	for {
+		budget := budgetOf(request)
+		if !rpcserver.TryReserveReply(ctx, budget+batchAllowance) {
+			budget = min(budget, rpcserver.ReplyShare-batchAllowance)
+		}
+		reply, size := build(budget)
+		if rpcserver.TryReserveReply(ctx, size) {
+			return reply, nil
+		}
+		if rpcserver.ReserveReply(ctx, size) != nil {
+			return none, fault.New(fault.Unavailable, "the connection ended while the call waited for memory")
+		}
+	}
+}
+
+func batchBytes(results []*brokerapi.Fetched) (size int) {
+	for _, result := range results {
+		for _, batch := range result.Batches {
+			size += len(batch.Batch)
+		}
+	}
+	return size
 }
 
 func checkFetch(request *brokerapi.FetchRequest) *fault.Error {
@@ -42,8 +82,8 @@ func checkFetch(request *brokerapi.FetchRequest) *fault.Error {
 	return nil
 }
 
-// budgetOf returns how many bytes of batches a reply may hold. With a budget of 0, the reply only says which partitions
-// have something to read.
+// budgetOf returns how many bytes of batches a reply may hold. With a budget of 0, the reply has no batches, and only
+// names the first partition that has something to report.
 func budgetOf(request *brokerapi.FetchRequest) int {
 	if request.Peek {
 		return 0
@@ -51,7 +91,7 @@ func budgetOf(request *brokerapi.FetchRequest) int {
 	return min(cmp.Or(int(request.MaxBytes), DefaultFetchBytes), limits.FetchBytes)
 }
 
-// A fetch is one request's positions, sorted by owner.
+// A fetch is one request's positions, grouped by owner.
 type fetch struct {
 	*Service
 	cat    *catalog.Catalog
@@ -66,7 +106,7 @@ type localPosition struct {
 }
 
 func (s *Service) fetch(
-	ctx context.Context, request *brokerapi.FetchRequest, deadline time.Time,
+	ctx context.Context, request *brokerapi.FetchRequest, budget int, deadline time.Time,
 ) *brokerapi.FetchResponse {
 	f := fetch{Service: s, cat: catalog.New(s.Mirror), remote: route.Split[*brokerapi.Position]{}}
 	response := new(brokerapi.FetchResponse)
@@ -85,7 +125,6 @@ func (s *Service) fetch(
 		}
 	}
 
-	budget := budgetOf(request)
 	if len(response.Results) == 0 && len(f.remote) == 0 {
 		response.Results = f.pollLocal(ctx, budget, deadline, true)
 	} else {
@@ -96,9 +135,9 @@ func (s *Service) fetch(
 	return response
 }
 
-// pollAll adds what every owner has to a response. If that is nothing, it waits for the first to have something.
+// pollAll adds every owner's results to a response. If there are none, it waits until some owner has results.
 func (f fetch) pollAll(ctx context.Context, response *brokerapi.FetchResponse, budget int, deadline time.Time) {
-	// Hearing from all owners before waiting keeps a busy one from starving the rest.
+	// Hearing from all owners before waiting keeps a busy owner from starving the rest.
 	f.gather(ctx, response, budget, time.Time{})
 	if len(response.Results) > 0 || !time.Now().Before(deadline) {
 		return
@@ -114,7 +153,7 @@ func (f fetch) pollAll(ctx context.Context, response *brokerapi.FetchResponse, b
 
 // gather polls all the owners concurrently, and adds their results to a response. With a zero deadline no owner waits
 // for messages, and gather hears from them all. Otherwise the owners wait, and gather stops at the first that has
-// results.
+// results. It also stops at a batch that there is no memory for, so as not to hold that while a slow owner answers.
 func (f fetch) gather(ctx context.Context, response *brokerapi.FetchResponse, budget int, deadline time.Time) {
 	ctx, cancel := context.WithCancel(ctx)
 	var polls sync.WaitGroup
@@ -129,17 +168,17 @@ func (f fetch) gather(ctx context.Context, response *brokerapi.FetchResponse, bu
 	}
 	for range cap(parts) {
 		part := <-parts
-		response.Results = append(response.Results, part.Results...)
+		response.Results = fitToBudget(append(response.Results, part.Results...), budget)
 		response.OutOfTouch = response.OutOfTouch || part.OutOfTouch
-		if len(part.Results) > 0 && !deadline.IsZero() {
+		if len(part.Results) > 0 && !deadline.IsZero() || !rpcserver.TryReserveReply(ctx, batchBytes(response.Results)) {
 			return
 		}
 	}
 }
 
 // pollLocal reads this broker's partitions, and waits until the deadline if they have nothing to report. If park is
-// true, it waits inside rpcserver.Park, which frees the call's slot for large replies. Only the call's own goroutine
-// may do that.
+// true, it waits inside rpcserver.Park, which frees the call's slot for large replies, and may hold the call beyond the
+// deadline. Only the call's own goroutine may do those.
 func (f fetch) pollLocal(ctx context.Context, budget int, deadline time.Time, park bool) []*brokerapi.Fetched {
 	if results := f.readLocal(ctx, budget, false); len(results) > 0 {
 		return results
@@ -149,20 +188,27 @@ func (f fetch) pollLocal(ctx context.Context, budget int, deadline time.Time, pa
 		p.partition.Watch(changed)
 		defer p.partition.Unwatch(changed)
 	}
-	timer := time.NewTimer(time.Until(deadline))
-	defer timer.Stop()
-	last := false
+	timeout := time.After(time.Until(deadline))
+	mayHold := park && time.Now().Before(deadline)
+	var holdEnded <-chan struct{}
+	waitOver := false
 	wait := func() {
 		select {
 		case <-changed:
-		case <-timer.C:
-			last = true
+		case <-timeout:
+			// A disconnected broker must say so in a reply, since its partitions may have moved.
+			if mayHold && f.Mirror.Connected() && !slices.ContainsFunc(f.local, localPosition.notReady) {
+				holdEnded = rpcserver.Hold(ctx)
+			}
+			waitOver = holdEnded == nil
+		case <-holdEnded:
+			waitOver = true
 		case <-ctx.Done():
-			last = true
+			waitOver = true
 		}
 	}
 	for {
-		if results := f.readLocal(ctx, budget, last); last || len(results) > 0 {
+		if results := f.readLocal(ctx, budget, waitOver); waitOver || len(results) > 0 {
 			return results
 		}
 		if park {
@@ -173,23 +219,38 @@ func (f fetch) pollLocal(ctx context.Context, budget int, deadline time.Time, pa
 	}
 }
 
-// readLocal reads each position in turn until the budget is spent. last is true if the fetch's wait is over. A
-// partition that is still being taken over is then reported as an error, since it would otherwise seem empty.
-func (f fetch) readLocal(ctx context.Context, budget int, last bool) (results []*brokerapi.Fetched) {
+func (p localPosition) notReady() bool { return p.partition.NotReady() != nil }
+
+// readLocal reads each position in turn until the budget is spent. Once the fetch's wait is over, a partition that is
+// still being taken over is reported as an error, since it would otherwise seem empty.
+func (f fetch) readLocal(ctx context.Context, budget int, waitOver bool) (results []*brokerapi.Fetched) {
+	var confirmBy time.Time
 	for _, p := range f.local {
 		var notReady *fault.Error
-		if last {
+		if waitOver {
 			notReady = p.partition.NotReady()
 		}
-		result := p.partition.Read(ctx, p.Offset, p.Layout, budget)
+		maxBytes := budget
+		if p.GetMaxBytes() > 0 {
+			maxBytes = min(budget, int(*p.MaxBytes))
+		}
+		result := p.partition.Read(ctx, p.Position, maxBytes)
 		switch {
 		case result == nil && notReady == nil:
 			continue
 		case result == nil:
 			result = &brokerapi.Fetched{Error: notReady}
-		case fault.Is(result.Error, fault.OffsetOutOfRange) && (!f.cat.Sync(ctx) || !f.Partitions.Has(p.partition)):
+		case fault.Is(result.Error, fault.OffsetOutOfRange) && (!f.cat.Refresh(ctx) || !f.Partitions.Has(p.partition)):
 			// The reader may have got its offset from a later owner, whose end is beyond this one's.
 			result.Error = fault.New(fault.NotOwner, "%s, but this broker may no longer own it", result.Error.Message)
+		case len(result.Batches) > 0:
+			// A later owner may have truncated these messages.
+			if confirmBy.IsZero() {
+				confirmBy = time.Now().Add(confirmWait)
+			}
+			if err := f.Partitions.CheckReadLease(ctx, p.partition, confirmBy); err != nil {
+				result = &brokerapi.Fetched{Error: err}
+			}
 		}
 		result.Position = p.index
 		results = append(results, result)
@@ -212,7 +273,7 @@ func (s *Service) pollRemote(
 		response, err = s.Router.Peer(addr).Fetch(ctx, &brokerapi.FetchRequest{
 			Positions: positions.Items, MaxBytes: int32(budget), WaitMs: waitMs, Direct: true, Peek: budget == 0,
 		})
-		// An owner that is disconnected may have been replaced, which only another look at the mirror would show.
+		// A disconnected owner may have been replaced, so the poll ends. The next fetch looks the owner up again.
 		return err != nil || len(response.Results) > 0 || response.OutOfTouch
 	})
 	if failure := route.Fault(err); failure != nil {
@@ -257,20 +318,20 @@ func (s *Service) Seek(ctx context.Context, request *brokerapi.SeekRequest) ([]*
 	case request.Direct:
 		return s.SeekOnce(ctx, request), nil
 	}
-	return s.seekWithin(ctx, route.MoveTimeout, request.Queries), nil
+	return s.seekWithin(ctx, route.MoveTimeout, request.Queries, request.Unconfirmed), nil
 }
 
 // Offsets is Seek for the broker's other services. It waits only briefly for a partition that is moving.
 func (s *Service) Offsets(ctx context.Context, queries ...*brokerapi.SeekQuery) []*brokerapi.Offsets {
-	return s.seekWithin(ctx, catalog.ReadyTimeout, queries)
+	return s.seekWithin(ctx, catalog.ReadyTimeout, queries, false)
 }
 
 func (s *Service) seekWithin(
-	ctx context.Context, timeout time.Duration, queries []*brokerapi.SeekQuery,
+	ctx context.Context, timeout time.Duration, queries []*brokerapi.SeekQuery, unconfirmed bool,
 ) []*brokerapi.Offsets {
 	answers := make([]*brokerapi.Offsets, len(queries))
 	try := func(queries []*brokerapi.SeekQuery) []*brokerapi.Offsets {
-		return s.SeekOnce(ctx, &brokerapi.SeekRequest{Queries: queries})
+		return s.SeekOnce(ctx, &brokerapi.SeekRequest{Queries: queries, Unconfirmed: unconfirmed})
 	}
 	route.RetryEach(ctx, timeout, queries, try, func(i int, answer *brokerapi.Offsets) bool {
 		answers[i] = answer
@@ -284,9 +345,9 @@ func (s *Service) SeekOnce(ctx context.Context, request *brokerapi.SeekRequest) 
 	cat := catalog.New(s.Mirror)
 	answers := make([]*brokerapi.Offsets, len(request.Queries))
 	remote := route.Split[*brokerapi.SeekQuery]{}
-	// A reader may stop at the end that it is given, so that must not be a deposed owner's.
-	// If the metastore cannot confirm who the owner is, the partition's bookies must.
-	confirmed := len(request.Queries) == 0 || request.Unconfirmed || cat.Sync(ctx)
+	// A reader may stop at the end that it is given, so the end must not come from a deposed owner. If the metastore
+	// cannot confirm who the owner is, the owner checks with its bookies that it has not been fenced.
+	confirmed := len(request.Queries) == 0 || request.Unconfirmed || cat.Refresh(ctx)
 	confirmations := make(map[int]*partition.PendingAppend)
 	for i, query := range request.Queries {
 		switch owner, err := s.Router.Owner(ctx, cat, query, request.Direct); {

@@ -15,6 +15,7 @@ import (
 	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/record"
+	"github.com/quire-mq/quire/internal/xslices"
 )
 
 // Send does for plain messages what a client library would: it picks their
@@ -28,15 +29,15 @@ func (s *Service) Send(ctx context.Context, request *brokerapi.SendRequest) ([]*
 		return nil, err
 	}
 	receipts := make([]*brokerapi.Receipt, len(request.Messages))
-	pending := route.Indexes(len(request.Messages))
+	pending := xslices.Range(len(request.Messages))
 	if err := s.send(ctx, request, topic, pending, receipts); err != nil {
 		return nil, err
 	}
-	// What a resize has refused is sent by the new layout, now that all the rest has been answered.
+	// Every message now has an answer, so the messages that a resize refused can be sent again by the new layout.
 	for {
 		pending = slices.DeleteFunc(pending, func(i int) bool { return !fault.Is(receipts[i].Error, fault.WrongLayout) })
 		cat := catalog.New(s.Mirror)
-		if len(pending) == 0 || !cat.Sync(ctx) {
+		if len(pending) == 0 || !cat.Refresh(ctx) {
 			return receipts, nil
 		}
 		if topic, err = cat.Topic(ctx, request.Topic, topic.ID); err == nil {
@@ -57,10 +58,18 @@ func checkSend(request *brokerapi.SendRequest) *fault.Error {
 		return fault.NoRequest()
 	case request.Producer < 0 || request.Sequence < 0:
 		return fault.New(fault.Invalid, "producer and sequence cannot be negative")
-	case request.Producer != 0 && request.Partition == nil:
-		return fault.New(fault.Invalid, "sequences count within a partition, so a send with a producer id must name one")
+	case request.Producer != 0 && request.Transactor != nil:
+		return fault.New(fault.Invalid, "a send has a producer id or a transactor, not both")
+	case hasSequence(request) && request.Partition == nil:
+		return fault.New(fault.Invalid,
+			"sequences count within a partition, so a send with a producer id or a transactor must name one")
 	}
 	return checkAcks(request.Acks)
+}
+
+// hasSequence reports whether a request is safe to retry.
+func hasSequence(request *brokerapi.SendRequest) bool {
+	return request.Producer != 0 || request.Transactor != nil
 }
 
 // A sender sends a request's messages by one layout of their topic. Its methods
@@ -86,21 +95,22 @@ func (s *Service) send(
 	if needsCut && !catalog.New(s.Mirror).AwaitLayout(ctx, topic) {
 		return fault.New(fault.Unavailable, "topic %q is being resized", topic.Name)
 	}
-	sender := sender{s, request, topic, rand.N(topic.Partitions), time.Now().Add(route.MoveTimeout)}
+	limit := s.Mirror.ShortenInTests(route.MoveTimeout)
+	sender := sender{s, request, topic, rand.N(topic.Partitions), time.Now().Add(limit)}
 	if !s.Mirror.Connected() {
 		sender.unkeyed = sender.candidates()[0]
 	}
 	try := func(messages []int) (answers []*brokerapi.Receipt) {
-		// Each try is of fewer messages in the same partitions, so only the first can be refused whole.
+		// Only the first try can be refused as a whole, since a later try sends a subset to the same partitions.
 		answers, refusal = sender.try(ctx, messages)
 		return answers
 	}
-	route.RetryEach(ctx, route.MoveTimeout, messages, try, func(i int, receipt *brokerapi.Receipt) bool {
+	route.RetryEach(ctx, limit, messages, try, func(i int, receipt *brokerapi.Receipt) bool {
 		if previous := receipts[messages[i]]; receipt.Error != nil && previous != nil && previous.Error.OutcomeUnknown {
 			receipt.Error = fault.Unknown(receipt.Error)
 		}
 		receipts[messages[i]] = receipt
-		return fault.Retriable(receipt.Error) && (request.Producer != 0 || !receipt.Error.OutcomeUnknown)
+		return fault.Retriable(receipt.Error) && (hasSequence(request) || !receipt.Error.OutcomeUnknown)
 	})
 	return refusal
 }
@@ -134,7 +144,7 @@ func (s *sender) tryOtherPartitions(ctx context.Context, messages []int, receipt
 	if len(unkeyed.Items) == 0 {
 		return
 	}
-	// This cannot fail, since they were part of one batch that was within the limits.
+	// This cannot fail, since these messages were part of one batch that was within the limits.
 	batches, _, _ := s.batches(unkeyed.Items)
 	for _, partition := range s.candidates() {
 		if partition == s.unkeyed {
@@ -152,8 +162,9 @@ func (s *sender) tryOtherPartitions(ctx context.Context, messages []int, receipt
 	}
 }
 
-// candidates lists every partition, going round from s.unkeyed, with this broker's own first. The outcome of a
-// batch that is forwarded to a frozen owner is unknown, and without the metastore nothing replaces such an owner.
+// candidates lists every partition, going round from s.unkeyed, with this broker's own first. Local partitions are
+// safer: a batch that is forwarded to a frozen owner has an unknown outcome, and while the metastore is down nothing
+// replaces that owner.
 func (s *sender) candidates() []int32 {
 	var own, others []int32
 	for i := range s.topic.Partitions {
@@ -195,9 +206,15 @@ func (s *sender) batches(messages []int) (batches []*brokerapi.PartitionBatch, c
 		}
 	}
 	for i := range builders {
-		batch := builders[i].Build(true)
+		batch := builders[i].Build(record.Snappy)
 		if s.request.Producer != 0 {
 			batch.SetProducer(s.request.Producer, s.request.Sequence)
+			// The broker cannot tell a first request from a retry.
+			batches[i].InDoubt, batches[i].Replaces = true, s.request.Replaces
+		}
+		if t := s.request.Transactor; t != nil {
+			batch.SetTransactional(t.Producer, t.Epoch, s.request.Sequence)
+			batches[i].TransactionalID = t.ID
 		}
 		batches[i].Batch = batch
 	}
@@ -231,9 +248,7 @@ func recordOf(message *brokerapi.Message, now int64) record.Record {
 	if message.Timestamp != nil {
 		r.Timestamp = *message.Timestamp
 	}
-	for _, h := range message.Headers {
-		r.Headers = append(r.Headers, record.Header{Key: h.Key, Value: h.Value})
-	}
+	r.Headers = xslices.Map(message.Headers, func(h *brokerapi.Header) record.Header { return record.Header(*h) })
 	return r
 }
 
@@ -249,23 +264,38 @@ func (s *Service) Receive(ctx context.Context, request *brokerapi.FetchRequest) 
 	if err := checkFetch(request); err != nil {
 		return nil, err
 	}
+	if slices.ContainsFunc(request.Positions, (*brokerapi.Position).IsSetIsolation) {
+		return nil, fault.New(fault.Invalid, "receive gives only committed messages; use fetch for another isolation")
+	}
 	deadline := time.Now().Add(route.WaitTime(request.WaitMs))
+	return buildReply(ctx, request, func(budget int) ([]*brokerapi.Received, int) {
+		results := s.fetchServed(ctx, request, budget, deadline)
+		received, size := decode(request, results, budget)
+		// Messages may point into their batches, and so keep those in memory.
+		return received, max(size, batchBytes(results))
+	})
+}
+
+// fetchServed repeats a fetch for as long as all that it reports is partitions that are moving.
+func (s *Service) fetchServed(
+	ctx context.Context, request *brokerapi.FetchRequest, budget int, deadline time.Time,
+) (results []*brokerapi.Fetched) {
 	moving := func(f *brokerapi.Fetched) bool { return fault.Is(f.Error, fault.NotOwner) }
-	var results []*brokerapi.Fetched
 	route.Retry(ctx, route.MoveTimeout, func() bool {
-		results = s.fetch(ctx, request, deadline).Results
+		results = s.fetch(ctx, request, budget, deadline).Results
 		if served := slices.DeleteFunc(slices.Clone(results), moving); len(served) > 0 {
 			results = served
 			return false
 		}
 		return len(results) > 0
 	})
-	return decode(request, results), nil
+	return results
 }
 
-// decode unpacks batches until the budget is spent. Plain messages may take many times the bytes of their batch.
-func decode(request *brokerapi.FetchRequest, results []*brokerapi.Fetched) []*brokerapi.Received {
-	budget := budgetOf(request)
+// decode unpacks batches until the budget is spent, and returns the size of the messages. Plain messages may take many
+// times the bytes of their batch.
+func decode(request *brokerapi.FetchRequest, results []*brokerapi.Fetched, budget int) ([]*brokerapi.Received, int) {
+	left := budget
 	received := make([]*brokerapi.Received, 0, len(results))
 	for _, f := range results {
 		r := &brokerapi.Received{
@@ -274,17 +304,23 @@ func decode(request *brokerapi.FetchRequest, results []*brokerapi.Fetched) []*br
 		}
 		if f.Gap != nil {
 			r.NextOffset = f.Gap.NextOffset
+			if f.Gap.Reason == brokerapi.GapReason_COMPACTED {
+				r.Gap = nil
+			}
 		}
 		received = append(received, r)
-		if budget = unpack(r, f.Batches, budget); budget <= 0 {
+		if left = unpack(r, f.Batches, left); left <= 0 {
 			break
 		}
 	}
-	return received
+	return received, budget - left
 }
 
 // unpack adds messages to r from its next offset on, and returns what is left of the budget.
-func unpack(r *brokerapi.Received, batches []*brokerapi.StoredBatch, budget int) int {
+func unpack(r *brokerapi.Received, batches []*brokerapi.StoredBatch, budget int) (left int) {
+	// The messages before the offset stay in memory with those of their batch that follow, so they count in the end.
+	skipped := 0
+	defer func() { left -= skipped }()
 	for _, batch := range batches {
 		for m, err := range record.Batch(batch.Batch).Records() {
 			if err != nil {
@@ -295,6 +331,7 @@ func unpack(r *brokerapi.Received, batches []*brokerapi.StoredBatch, budget int)
 				return budget
 			}
 			if m.Offset < r.NextOffset {
+				skipped += m.Size()
 				continue
 			}
 			stored := &brokerapi.StoredMessage{Offset: m.Offset, AppendTime: batch.AppendTime, Message: messageOf(m)}
@@ -310,9 +347,6 @@ func unpack(r *brokerapi.Received, batches []*brokerapi.StoredBatch, budget int)
 }
 
 func messageOf(r record.Record) *brokerapi.Message {
-	message := &brokerapi.Message{Key: r.Key, Value: r.Value, Timestamp: &r.Timestamp}
-	for _, h := range r.Headers {
-		message.Headers = append(message.Headers, &brokerapi.Header{Key: h.Key, Value: h.Value})
-	}
-	return message
+	headers := xslices.Map(r.Headers, func(h record.Header) *brokerapi.Header { return new(brokerapi.Header(h)) })
+	return &brokerapi.Message{Key: r.Key, Value: r.Value, Headers: headers, Timestamp: &r.Timestamp}
 }

@@ -1,7 +1,7 @@
 // Package messages writes and reads partitions, wherever their owners are.
 //
-// Produce and Fetch carry record batches, and report a partition that is moving at once. Send and Receive do
-// the same for plain messages and, like Seek, wait for a move to end. The batches of one connection reach each
+// Produce and Fetch carry record batches. If a partition is changing owner, they leave it to the client to retry. Send
+// and Receive carry plain messages and, like Seek, do the retrying themselves. The batches of one connection reach each
 // partition in the order that they were sent, even when they are forwarded.
 package messages
 
@@ -43,8 +43,8 @@ type Service struct {
 	holds       holdCache
 }
 
-// Produce stores batches. Its connection is not read until each batch has been
-// queued, here or for its owner, so that a client's batches keep their order.
+// Produce stores batches. The server reads no further request from the connection until each batch has been queued, at
+// a local partition or for forwarding, so that a client's batches keep their order.
 func (s *Service) Produce(ctx context.Context, request *brokerapi.ProduceRequest) ([]*brokerapi.Receipt, error) {
 	if request == nil {
 		return nil, fault.NoRequest()
@@ -70,12 +70,11 @@ func (s *Service) produce(ctx context.Context, request *brokerapi.ProduceRequest
 	for i, b := range request.Batches {
 		owner, err := s.Router.Owner(ctx, cat, b, request.Direct)
 		if owner.Local != nil {
-			appends[i], err = s.append(ctx, cat, owner, b, request.Acks)
+			appends[i], err = s.append(ctx, cat, owner, b, request)
 		} else if err == nil {
-			// The bytes are copied because they outlive this request's frame if the call is abandoned.
+			// The bytes stay in this request's frame, so the call waits for every forward even if its caller has gone.
 			forward := *b
 			forward.TopicID = owner.Topic.ID
-			forward.Batch = slices.Clone(b.Batch)
 			remote.Add(owner, i, &forward)
 		}
 		receipts[i] = receiptWithoutOffset(b, err)
@@ -104,18 +103,26 @@ func receiptWithoutOffset(b *brokerapi.PartitionBatch, err *fault.Error) *broker
 	return &brokerapi.Receipt{Partition: b.Partition, Offset: -1, Error: err}
 }
 
-// append validates a batch and queues it at a partition of this broker's.
+// append validates one of a request's batches and queues it at a partition of this broker's.
 func (s *Service) append(
-	ctx context.Context, cat *catalog.Catalog, owner route.Owner, b *brokerapi.PartitionBatch, acks brokerapi.Acks,
+	ctx context.Context, cat *catalog.Catalog, owner route.Owner, b *brokerapi.PartitionBatch,
+	request *brokerapi.ProduceRequest,
 ) (*partition.PendingAppend, *fault.Error) {
-	batch, err := record.Validate(b.Batch, int(owner.Topic.MaxMessageBytes))
+	batch := record.Batch(b.Batch)
+	maxTimestamp, err := batch.Validate(int(owner.Topic.MaxMessageBytes))
 	if err != nil {
 		return nil, batchFault(err)
+	}
+	if owner.Topic.Compact && !hasKeys(batch) {
+		return nil, fault.New(fault.Invalid, "topic %q is compacted, so every message needs a key", owner.Topic.Name)
+	}
+	if err := cat.RequireFormat(batch.Format(), "a batch with this codec, a producer epoch or a transaction"); err != nil {
+		return nil, err
 	}
 	// A partition refuses every producer id up to the highest that it has forgotten. If it took an id that was never
 	// issued and later forgot it, it would refuse real producers with lower ids.
 	if id := batch.Producer(); id >= 0 && !s.issued(id) {
-		if !cat.Sync(ctx) {
+		if !cat.Refresh(ctx) {
 			return nil, fault.NoMetastore()
 		}
 		if !s.issued(id) {
@@ -127,7 +134,21 @@ func (s *Service) append(
 		return nil, fault.New(fault.Invalid, "a batch replaces at most %d producer ids, each lower than its own",
 			limits.ReplacedProducers)
 	}
-	return owner.Local.Append(ctx, batch, b, acks)
+	transaction, refusal := s.findTransaction(ctx, cat, owner.Topic, b, request)
+	if refusal != nil {
+		return nil, refusal
+	}
+	return owner.Local.Append(ctx, b, maxTimestamp, transaction, request.Acks)
+}
+
+// hasKeys reports whether every message of a valid batch has a key.
+func hasKeys(batch record.Batch) bool {
+	for r, err := range batch.Records() {
+		if err != nil || r.Key == nil {
+			return false
+		}
+	}
+	return true
 }
 
 func batchFault(err error) *fault.Error {
@@ -162,13 +183,12 @@ func (s *Service) forwardProduce(
 const (
 	// maxHoldsNamed bounds the queues that one error names.
 	maxHoldsNamed = 3
-	// holdsTTL is how long the list of holds is reused, since making it walks the ledgers. A hold is what a queue keeps
-	// of a topic past its retention.
+	// holdsTTL is how long the list of holds is reused, since making it walks the ledgers.
 	holdsTTL = time.Second
 )
 
-// explainFullBookies adds to a NOT_ENOUGH_BOOKIES error the queues that may be keeping the disks full. They may
-// be of any topic, since all topics share the disks, but are named only to a caller with a right on that topic.
+// explainFullBookies adds to a NOT_ENOUGH_BOOKIES error the queues that may be keeping the disks full. All topics share
+// the disks, so the queues may belong to any topic. A queue is named only if the caller has a right on its topic.
 func (s *Service) explainFullBookies(ctx context.Context, err *fault.Error) *fault.Error {
 	if !fault.Is(err, fault.NotEnoughBookies) {
 		return err
@@ -191,7 +211,7 @@ func (s *Service) explainFullBookies(ctx context.Context, err *fault.Error) *fau
 	return &explained
 }
 
-// A holdCache has the latest list of the queues that keep messages past their retention.
+// A holdCache has the latest list of holds. A hold is the messages that a queue keeps past their topic's retention.
 type holdCache struct {
 	mu       sync.Mutex
 	holds    []meta.Hold
@@ -217,8 +237,8 @@ func (c *holdCache) get(mirror *meta.Mirror, now time.Time) []meta.Hold {
 const (
 	// idBlockSize is how many producer ids a broker leases at a time.
 	idBlockSize = 1 << 20
-	// idBlockAge is when a broker takes a new block. That keeps ids roughly in order of issue across
-	// brokers, so that a new producer's id is seldom below one that a partition has expired.
+	// idBlockAge is how often a broker takes a new block. That keeps ids roughly in order of issue across brokers, so
+	// that a new producer's id is seldom below one that a partition has expired.
 	idBlockAge = 10 * time.Minute
 )
 
@@ -227,13 +247,13 @@ func (s *Service) IssueProducer(ctx context.Context, floor int64) (int64, error)
 	if id, ok := s.producerIDs.take(floor); ok {
 		return id, nil
 	}
-	if !catalog.New(s.Mirror).Sync(ctx) {
+	if !catalog.New(s.Mirror).Refresh(ctx) {
 		return 0, fault.NoMetastore()
 	}
 	if floor > 0 && !s.issued(floor) {
 		return 0, errNeverIssued(floor)
 	}
-	ctx, cancel := s.Mirror.WithTimeout(ctx, catalog.SyncTimeout)
+	ctx, cancel := s.Mirror.WithTimeout(ctx, catalog.RefreshTimeout)
 	defer cancel()
 	_ = s.producerIDs.lease(ctx, s.Mirror) // If this fails, so does take.
 	if id, ok := s.producerIDs.take(floor); ok {

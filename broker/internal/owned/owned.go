@@ -1,4 +1,4 @@
-// Package owned runs one goroutine for each thing that a broker owns: a partition, a group or a queue.
+// Package owned keeps one value for each thing that a broker owns: a partition, a group or a queue.
 //
 // Ownership lasts for an epoch, and so does the value that serves it. A new epoch always gets a new
 // value, even on the same broker, since another broker may have been the owner in between.
@@ -26,7 +26,7 @@ type entry[V any] struct {
 }
 
 // Ensure returns the value that serves a key at an epoch. If there is none, it stops that of any other
-// epoch, without waiting for it, and calls start for a new value and the body of its goroutine.
+// epoch, without waiting for it, and calls start for a new value and the body of its goroutine, if it needs one.
 // The context that start is given ends when the value is stopped, or with ctx. start must not call the set.
 func (s *Set[K, V]) Ensure(ctx context.Context, key K, epoch int64, start func(context.Context) (*V, func())) *V {
 	s.mu.Lock()
@@ -43,7 +43,9 @@ func (s *Set[K, V]) Ensure(ctx context.Context, key K, epoch int64, start func(c
 	ctx, stop := context.WithCancel(ctx)
 	value, run := start(ctx)
 	s.entries[key] = entry[V]{value, epoch, stop}
-	s.running.Go(run)
+	if run != nil {
+		s.running.Go(run)
+	}
 	return value
 }
 
@@ -52,6 +54,16 @@ func (s *Set[K, V]) Remove(key K) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if current, ok := s.entries[key]; ok {
+		current.stop()
+		delete(s.entries, key)
+	}
+}
+
+// Retire is Remove for a value that has finished. It does nothing if another value has taken its place.
+func (s *Set[K, V]) Retire(key K, value *V) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if current := s.entries[key]; current.value == value {
 		current.stop()
 		delete(s.entries, key)
 	}

@@ -4,23 +4,38 @@ import (
 	"slices"
 	"sort"
 	"sync"
+	"sync/atomic"
 
+	"github.com/quire-mq/quire/broker/internal/dedup"
 	"github.com/quire-mq/quire/broker/internal/fault"
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/record"
 	"github.com/quire-mq/quire/internal/wake"
 )
 
 // A log is the index of what readers may see of a partition: which ledger holds each acknowledged offset. The owner
-// extends it, the trimmer advances its start, and any goroutine may read it.
+// extends it, the trimmer advances its start, the cleaner replaces its ledgers, and any goroutine may read it.
 type log struct {
 	mu sync.Mutex
 	logStatus
-	spans    []span
+	ledgers  []readableLedger
 	watchers map[wake.Signal]struct{}
 
-	// hints is a ring of the places where recent reads left off, so that a reader who goes on needs no search.
-	hints    [8]hint
-	nextHint int
+	// hints holds the places where the latest reads left off, so that a reader's next read needs no search.
+	hints []hint
+
+	// participants has the partition's transactions as the mirror does. Any goroutine may load it without the lock.
+	participants atomic.Pointer[participants]
+	// transactions is the state after the last message, but for its counts of open transactions' messages. It is nil if
+	// the partition has had none. It has the aborts of the ledger that is being written.
+	transactions *dedup.Transactions
+	writing      int64
+	// indexes has the states at the ends of a few earlier ledgers, which readers have needed lately.
+	indexes []ledgerIndex
+	// outcomes has those of some transactions that span ledgers, by number. Without it, each batch of one that spans
+	// more than maxIndexes ledgers would have all their indexes read again.
+	outcomes map[int64]record.Outcome
 }
 
 type logStatus struct {
@@ -28,16 +43,44 @@ type logStatus struct {
 	// the epoch ends.
 	ready   bool
 	refusal *fault.Error
-	// The offsets from start up to end that are in no span are a gap.
+	// The offsets from start up to end that are in no ledger are a gap.
 	start, end int64
+	// messageEnd is the offset after the last message, or start if there is none.
+	messageEnd int64
+	// removals counts the times that ledgers have left the log. A read of one that has left may fail.
+	removals int64
+	// undecided is the oldest transaction that has messages here and has not ended, or nil.
+	undecided *dedup.OpenTransaction
 }
 
-// A span is the acknowledged part of a ledger that has messages.
-type span struct {
-	ledger int64
-	layout int32
+// endFor returns the offset at which the log ends for a reader.
+func (s logStatus) endFor(isolation brokerapi.Isolation) int64 {
+	if s.undecided == nil || isolation == brokerapi.Isolation_UNCOMMITTED { //mutant:stable-offset
+		return s.end
+	}
+	return max(s.start, s.undecided.First)
+}
+
+// stable returns the last stable offset, below which every transaction has ended.
+func (s logStatus) stable() int64 { return s.endFor(brokerapi.Isolation_COMMITTED) }
+
+// A readableLedger is a ledger as readers see it: its Extent covers only the acknowledged entries. The log lists only
+// ledgers that have offsets.
+type readableLedger struct {
+	id        int64
+	layout    int32
+	rewritten bool
 	*metaapi.Extent
 }
+
+func readable(l *metaapi.Ledger, extent *metaapi.Extent) readableLedger {
+	return readableLedger{l.ID, l.Layout, l.Rewritten, extent}
+}
+
+// messageEnd returns the offset after the ledger's last message.
+func (r readableLedger) messageEnd() int64 { return r.EndOffset - r.RemovedAtEnd }
+
+const maxHints = 8
 
 // A hint says that an offset is in a given entry of a ledger, or soon after.
 type hint struct{ ledger, offset, entry int64 }
@@ -73,34 +116,65 @@ func (l *log) update(change func()) {
 // open makes a chain of closed ledgers readable.
 func (l *log) open(start, end int64, chain []*metaapi.Ledger) {
 	l.update(func() {
-		l.logStatus = logStatus{ready: true, start: start, end: end}
+		l.logStatus = logStatus{ready: true, start: max(l.start, start), end: end}
 		for _, closed := range chain {
-			if closed.Extent.EndOffset > closed.Extent.FirstOffset {
-				l.spans = append(l.spans, span{closed.ID, closed.Layout, closed.Extent})
+			if closed.Extent.EndOffset > max(closed.Extent.FirstOffset, l.start) {
+				l.ledgers = append(l.ledgers, readable(closed, closed.Extent))
 			}
 		}
+		l.findMessageEnd()
+		l.findUndecided()
 	})
 }
 
+func (l *log) findMessageEnd() {
+	l.messageEnd = l.start
+	for _, r := range slices.Backward(l.ledgers) {
+		if r.messageEnd() > r.FirstOffset {
+			l.messageEnd = max(l.start, r.messageEnd())
+			return
+		}
+	}
+}
+
 // extend makes more of the ledger being written readable.
-func (l *log) extend(s span) {
-	if s.EndOffset == s.FirstOffset {
+func (l *log) extend(r readableLedger, transactions *dedup.Transactions) {
+	if r.EndOffset == r.FirstOffset {
 		return
 	}
 	l.update(func() {
-		if n := len(l.spans); n > 0 && l.spans[n-1].ledger == s.ledger {
-			l.spans = l.spans[:n-1]
+		if n := len(l.ledgers); n > 0 && l.ledgers[n-1].id == r.id {
+			l.ledgers = l.ledgers[:n-1]
 		}
-		l.spans = append(l.spans, s)
-		l.end = s.EndOffset
+		l.ledgers = append(l.ledgers, r)
+		l.end, l.messageEnd = r.EndOffset, r.EndOffset
+		if l.writing = r.id; transactions != l.transactions {
+			l.transactions = transactions
+			l.findUndecided()
+		}
 	})
 }
 
 // advanceStart hides the offsets below start.
 func (l *log) advanceStart(start int64) {
 	l.update(func() {
-		l.start = start
-		l.spans = slices.DeleteFunc(l.spans, func(s span) bool { return s.EndOffset <= start })
+		l.start, l.messageEnd = max(l.start, start), max(l.messageEnd, start)
+		l.ledgers = slices.DeleteFunc(l.ledgers, func(r readableLedger) bool { return r.EndOffset <= start })
+		l.removals++
+	})
+}
+
+// replace puts a rewritten ledger in the place of those that have its offsets.
+func (l *log) replace(output readableLedger) {
+	l.update(func() {
+		if output.EndOffset <= l.start {
+			return
+		}
+		first := sort.Search(len(l.ledgers), func(i int) bool { return l.ledgers[i].EndOffset > output.FirstOffset })
+		limit := sort.Search(len(l.ledgers), func(i int) bool { return l.ledgers[i].FirstOffset >= output.EndOffset })
+		l.ledgers = slices.Replace(l.ledgers, first, limit, output)
+		l.removals++
+		l.findMessageEnd()
 	})
 }
 
@@ -123,55 +197,58 @@ func (l *log) current() logStatus {
 	return l.logStatus
 }
 
-// find returns the log's status and its first span that matches, whose Extent is nil if none does. Every span after one
-// that matches must match too.
-func (l *log) find(match func(span) bool) (logStatus, span) {
+// find returns the log's status and its first ledger that matches. If none does, the result's Extent is nil. Every
+// ledger after one that matches must match too.
+func (l *log) find(match func(readableLedger) bool) (logStatus, readableLedger) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if i := sort.Search(len(l.spans), func(i int) bool { return match(l.spans[i]) }); i < len(l.spans) {
-		return l.logStatus, l.spans[i]
+	if i := sort.Search(len(l.ledgers), func(i int) bool { return match(l.ledgers[i]) }); i < len(l.ledgers) {
+		return l.logStatus, l.ledgers[i]
 	}
-	return l.logStatus, span{}
+	return l.logStatus, readableLedger{}
 }
 
-// between returns the spans that have offsets from first up to end.
-func (l *log) between(first, end int64) (spans []span) {
+// between returns the ledgers that have offsets from first up to end.
+func (l *log) between(first, end int64) (ledgers []readableLedger) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	for _, s := range l.spans {
-		if s.EndOffset > first && s.FirstOffset < end {
-			spans = append(spans, s)
+	for _, r := range l.ledgers {
+		if r.EndOffset > first && r.FirstOffset < end {
+			ledgers = append(ledgers, r)
 		}
 	}
-	return spans
+	return ledgers
 }
 
 // bytes returns the size of the ledgers that have messages.
 func (l *log) bytes() (size int64) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	for _, s := range l.spans {
-		size += s.Bytes
+	for _, r := range l.ledgers {
+		size += r.Bytes
 	}
 	return size
 }
 
-// lastLedger returns the id and the length of the last ledger that has messages, or zeros.
+// lastLedger returns the id and the length of the last ledger that has messages. It returns zeros if there is none, or
+// if that ledger is rewritten.
 func (l *log) lastLedger() (id, length int64) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if len(l.spans) == 0 {
+	if len(l.ledgers) == 0 || l.ledgers[len(l.ledgers)-1].rewritten {
 		return 0, 0
 	}
-	last := l.spans[len(l.spans)-1]
-	return last.ledger, last.Length
+	last := l.ledgers[len(l.ledgers)-1]
+	return last.id, last.Length
 }
 
 func (l *log) addHint(h hint) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.hints[l.nextHint] = h
-	l.nextHint = (l.nextHint + 1) % len(l.hints)
+	if len(l.hints) == maxHints {
+		l.hints = slices.Delete(l.hints, 0, 1)
+	}
+	l.hints = append(l.hints, h)
 }
 
 func (l *log) findHint(ledger, offset int64) (entry int64, ok bool) {

@@ -1,9 +1,6 @@
 package partition
 
 import (
-	"cmp"
-	"maps"
-	"sync"
 	"sync/atomic"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -11,8 +8,6 @@ import (
 
 	"github.com/quire-mq/quire/broker/internal/fault"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
-	"github.com/quire-mq/quire/internal/meta"
-	"github.com/quire-mq/quire/internal/telemetry"
 	"github.com/quire-mq/quire/ledger"
 )
 
@@ -21,6 +16,8 @@ type Metrics struct {
 	owned, stalled              prometheus.Gauge
 	takeovers, abandoned, rolls prometheus.Counter
 	repeats, missedBytes        prometheus.Counter
+	compactions, failedRewrites prometheus.Counter
+	rewrittenBytes              prometheus.Counter
 	failures                    *prometheus.CounterVec
 	ackSeconds                  prometheus.Histogram
 }
@@ -59,6 +56,11 @@ func NewMetrics(registerer prometheus.Registerer, ledgers *ledger.Client) *Metri
 		repeats:     counter("quire_broker_repeated_batches_total", "Retried batches that were not stored again."),
 		missedBytes: counter("quire_broker_cache_miss_bytes_total", "Bytes of batches that had to be read from bookies."),
 		failures:    failures,
+		compactions: counter("quire_broker_compactions_total", "Passes of compaction over a partition."),
+		rewrittenBytes: counter("quire_broker_rewritten_bytes_total",
+			"Bytes that compactions and truncations have copied to new ledgers."),
+		failedRewrites: counter("quire_broker_failed_rewrites_total",
+			"Compactions, and removals of what was truncated, that failed and are to be tried again."),
 		ackSeconds: factory.NewHistogram(prometheus.HistogramOpts{
 			Name:    "quire_broker_ack_duration_seconds",
 			Help:    "Time from a batch's arrival until a quorum has it.",
@@ -67,53 +69,10 @@ func NewMetrics(registerer prometheus.Registerer, ledgers *ledger.Client) *Metri
 	}
 }
 
-// traffic counts what has passed through a broker's partitions of one topic. The topics that are too many to have their
-// own label share one traffic.
+// traffic counts what has passed through a broker's partitions of one topic. A topic keeps it until it is deleted, so
+// that a partition's move resets no counter.
 type traffic struct {
 	storedMessages, storedBytes, readMessages, readBytes atomic.Int64
-}
-
-// topicTraffic gives each topic its traffic. A topic keeps that until it is deleted, so that a partition's move does
-// not reset a counter.
-type topicTraffic struct {
-	mu    sync.Mutex
-	named map[string]*traffic
-	other *traffic
-}
-
-func (t *topicTraffic) of(topic string) *traffic {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.named == nil {
-		t.named = make(map[string]*traffic)
-	}
-	if t.named[topic] == nil && len(t.named) < telemetry.MaxNamedSeries {
-		t.named[topic] = new(traffic)
-	}
-	if t.named[topic] == nil && t.other == nil {
-		t.other = new(traffic)
-	}
-	return cmp.Or(t.named[topic], t.other)
-}
-
-// prune frees the labels of deleted topics.
-func (t *topicTraffic) prune(state *meta.State) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	maps.DeleteFunc(t.named, func(topic string, _ *traffic) bool { return state.TopicNamed(topic) == nil })
-}
-
-func (t *topicTraffic) labels() map[*traffic]string {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	labels := make(map[*traffic]string, len(t.named)+1)
-	for topic, own := range t.named {
-		labels[own] = topic
-	}
-	if t.other != nil {
-		labels[t.other] = telemetry.OtherLabel
-	}
-	return labels
 }
 
 var (
@@ -144,10 +103,10 @@ func (topicCollector) Describe(out chan<- *prometheus.Desc) {
 
 func (c topicCollector) Collect(out chan<- prometheus.Metric) {
 	retained := make(map[*traffic]int64)
-	for _, p := range c.set.all() {
+	for _, p := range c.set.owned.Values() {
 		retained[p.traffic] += p.log.bytes()
 	}
-	for t, topic := range c.set.traffic.labels() {
+	for topic, t := range c.set.traffic.All() {
 		count := func(desc *prometheus.Desc, total *atomic.Int64) {
 			out <- prometheus.MustNewConstMetric(desc, prometheus.CounterValue, float64(total.Load()), topic)
 		}

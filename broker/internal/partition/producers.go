@@ -1,13 +1,14 @@
 package partition
 
-// This file reads the producers' state back from the ledgers: for a takeover, and for a batch whose producer has
-// expired while the batch was in doubt.
+// This file reads the producers' state back from the ledgers: for a takeover, and to learn whether a retried batch was
+// stored before its producer expired.
 
 import (
 	"context"
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 	"sort"
 
 	"github.com/quire-mq/quire/broker/internal/dedup"
@@ -23,7 +24,7 @@ const replayBytes = 1 << 20
 var errNoRecord = errors.New("the log has no record of it")
 
 // findExpiredBatch looks in the log for a batch that was refused because its producer has expired. It returns the
-// batch's first offset, or else that refusal, with NeverStored set if that is certain.
+// batch's first offset, or else the refusal, with NeverStored set if the batch was certainly never stored.
 func (p *Partition) findExpiredBatch(ctx context.Context, b dedup.Batch, expired *fault.Error) (int64, *fault.Error) {
 	producers, err := p.producersBeforeExpiry(ctx, b)
 	if errors.Is(err, errNoRecord) {
@@ -44,21 +45,22 @@ func (p *Partition) findExpiredBatch(ctx context.Context, b dedup.Batch, expired
 // expires at a snapshot and never returns, so the snapshots can be bisected: first over ledgers, then within one.
 func (p *Partition) producersBeforeExpiry(ctx context.Context, batch dedup.Batch) (*dedup.Table, error) {
 	end := p.log.current().end
-	spans := p.log.between(0, math.MaxInt64)
+	// A rewritten ledger has no snapshots.
+	ledgers := slices.DeleteFunc(p.log.between(0, math.MaxInt64), func(r readableLedger) bool { return r.rewritten })
 	var err error
-	expiredAt := func(s span, id int) bool {
+	hasExpired := func(r readableLedger, id int) bool {
 		var producers *dedup.Table
 		if err == nil {
-			producers, err = p.shared.snapshotAt(ctx, s.ledger, int64(id))
+			producers, err = p.shared.snapshotAt(ctx, r.id, int64(id))
 		}
 		return err != nil || producers.Check(batch).Kind == dedup.Expired
 	}
 
-	// The producer had expired by the start of spans[next], or else by the log's end. nextStart is that offset.
-	next := sort.Search(len(spans), func(i int) bool { return expiredAt(spans[i], 0) })
+	// The producer had expired by the start of ledgers[next], or else by the log's end. nextStart is that offset.
+	next := sort.Search(len(ledgers), func(i int) bool { return hasExpired(ledgers[i], 0) })
 	nextStart := end
-	if next < len(spans) {
-		nextStart = spans[next].FirstOffset
+	if next < len(ledgers) {
+		nextStart = ledgers[next].FirstOffset
 	}
 	switch {
 	case err != nil:
@@ -68,16 +70,16 @@ func (p *Partition) producersBeforeExpiry(ctx context.Context, batch dedup.Batch
 	case next == 0:
 		return nil, errNoRecord
 	}
-	s := spans[next-1]
-	expiry := int64(sort.Search(int(s.Length), func(id int) bool { return expiredAt(s, id) }))
+	r := ledgers[next-1]
+	expiry := int64(sort.Search(int(r.Length), func(id int) bool { return hasExpired(r, id) }))
 	switch {
 	case err != nil:
 		return nil, err
-	case expiry == s.Length && nextStart > s.EndOffset:
-		// The batch may have been in the gap that follows the span.
+	case expiry == r.Length && nextStart > r.EndOffset:
+		// The batch may have been in the gap that follows the ledger.
 		return nil, errNoRecord
 	}
-	return p.shared.producersBefore(ctx, s.ledger, expiry)
+	return p.shared.producersBefore(ctx, r.id, expiry)
 }
 
 // snapshotAt returns the latest snapshot as of one of a ledger's entries.
@@ -113,7 +115,7 @@ func (s *shared) replay(ctx context.Context, ledger, snapshot, limit int64) (pro
 		}
 		for _, e := range entries {
 			if e.Kind == entry.Batch {
-				producers.Record(dedup.Describe(record.Batch(e.payload)), e.Offset, e.Time)
+				producers.Record(dedup.Describe(record.Batch(e.payload), e.transaction), e.Offset, e.Time)
 			} else if producers, err = dedup.Restore(e.payload); err != nil {
 				return nil, fmt.Errorf("ledger %d: %w", ledger, err)
 			}

@@ -1,12 +1,11 @@
 package partition
 
-// This file serves reads, on their callers' goroutines: batches by offset, offsets by time, backlogs and gaps. Each
-// finds its ledger in the log, and then its entries in the cache or on a bookie.
+// This file serves reads, on their callers' goroutines: batches by offset, and gaps. Each finds its ledger in the log,
+// and then its entries in the cache or on a bookie.
 
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 
 	"github.com/quire-mq/quire/broker/internal/cache"
@@ -16,14 +15,13 @@ import (
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/record"
-	"github.com/quire-mq/quire/internal/wake"
 )
 
-// Read returns batches from the one that holds an offset, until they pass maxBytes or their ledger ends; or the gap at
-// that offset; or an error. It returns nil if there is nothing to report yet, and waits only for bookies. With maxBytes
-// 0 it leaves the batches out. Unless layout is 0, it does not report batches of a later layout.
-func (p *Partition) Read(ctx context.Context, offset int64, layout int32, maxBytes int) *brokerapi.Fetched {
-	result := p.read(ctx, offset, layout, maxBytes)
+// Read returns what is at a position: batches, a gap or an error. The batches begin with the one that holds the offset,
+// and stop once they pass maxBytes or their ledger ends. Read does not wait for new messages: it returns nil if there
+// is nothing to report yet. With maxBytes 0 it leaves the batches out.
+func (p *Partition) Read(ctx context.Context, at *brokerapi.Position, maxBytes int) *brokerapi.Fetched {
+	result := p.read(ctx, at, maxBytes)
 	if result != nil {
 		for _, b := range result.Batches {
 			p.traffic.readMessages.Add(int64(record.Batch(b.Batch).Count()))
@@ -42,43 +40,80 @@ func (p *Partition) NotReady() *fault.Error {
 }
 
 // read is Read without the metrics of consumers' traffic.
-func (p *Partition) read(ctx context.Context, offset int64, layout int32, maxBytes int) *brokerapi.Fetched {
-	log, s := p.log.find(func(s span) bool { return s.EndOffset > offset })
-	if log.refusal == nil && (!log.ready || offset == log.end) {
-		return nil
-	}
-	result := &brokerapi.Fetched{EndOffset: log.end}
-	switch {
-	case log.refusal != nil:
-		result.Error = log.refusal
-	case offset > log.end:
-		result.Error = fault.New(fault.OffsetOutOfRange,
-			"offset %d is past the end of %s, which is %d", offset, p.name, log.end)
-	case offset < log.start:
-		result.Gap = &brokerapi.Gap{FirstOffset: offset, NextOffset: log.start, Reason: brokerapi.GapReason_EXPIRED}
-	case s.Extent == nil:
-		result.Gap = lostGap(offset, log.end)
-	case offset < s.FirstOffset:
-		result.Gap = lostGap(offset, s.FirstOffset)
-	case layout != 0 && s.layout > layout:
-		return nil
-	case maxBytes != 0:
-		if result.Batches = p.readCache(s, offset, maxBytes); result.Batches == nil {
-			result.Batches, result.Gap, result.Error = p.readBookies(ctx, s, offset, maxBytes)
+func (p *Partition) read(ctx context.Context, at *brokerapi.Position, maxBytes int) *brokerapi.Fetched {
+	for {
+		result, removals := p.tryRead(ctx, at, maxBytes)
+		if result == nil || !p.mayHaveReadRemoved(result.Error, removals) {
+			return result
 		}
 	}
-	return result
+}
+
+// mayHaveReadRemoved reports whether a read may have failed only because its ledger was trimmed or replaced meanwhile.
+func (p *Partition) mayHaveReadRemoved(err *fault.Error, removals int64) bool {
+	return err != nil && p.log.current().removals != removals
+}
+
+// tryRead also returns the log's count of removals.
+func (p *Partition) tryRead(ctx context.Context, at *brokerapi.Position, maxBytes int) (*brokerapi.Fetched, int64) {
+	offset := at.Offset
+	status, r := p.log.find(func(r readableLedger) bool { return r.EndOffset > offset })
+	end := status.endFor(at.Isolation)
+	if status.refusal == nil && (!status.ready || end <= offset && offset <= status.end) {
+		return nil, 0
+	}
+	result := &brokerapi.Fetched{EndOffset: end}
+	switch {
+	case status.refusal != nil:
+		result.Error = status.refusal
+	case offset > status.end:
+		result.Error = fault.New(fault.OffsetOutOfRange,
+			"offset %d is past the end of %s, which is %d", offset, p.name, status.end)
+	case offset < status.start:
+		result.Gap = &brokerapi.Gap{FirstOffset: offset, NextOffset: status.start, Reason: brokerapi.GapReason_EXPIRED}
+	case r.Extent == nil:
+		result.Gap = lostGap(offset, status.end)
+	case offset < r.FirstOffset:
+		result.Gap = lostGap(offset, r.FirstOffset)
+	case at.Layout != 0 && r.layout > at.Layout:
+		return nil, 0
+	case offset >= r.messageEnd():
+		result.Gap = &brokerapi.Gap{FirstOffset: offset, NextOffset: r.EndOffset, Reason: brokerapi.GapReason_COMPACTED}
+	case maxBytes != 0:
+		if result.Batches = p.readCache(r, offset, maxBytes); result.Batches == nil {
+			result.Batches, result.Gap, result.Error = p.readBookies(ctx, r, offset, maxBytes)
+		}
+		if at.Isolation != brokerapi.Isolation_UNCOMMITTED {
+			p.isolate(ctx, result, at)
+		}
+		if len(result.Batches) > 0 && record.Batch(result.Batches[0].Batch).BaseOffset() < status.start {
+			p.cutFirstBatch(result, status.start)
+		}
+	}
+	return result, status.removals
+}
+
+// cutFirstBatch takes out of a result the messages that a truncation has hidden, and that are still in their batch.
+func (p *Partition) cutFirstBatch(result *brokerapi.Fetched, start int64) {
+	first := *result.Batches[0]
+	kept, err := record.Batch(first.Batch).Filter(func(r *record.Record) bool { return r.Offset >= start })
+	if err != nil {
+		result.Batches, result.Error = nil, p.errUnreadable(err)
+		return
+	}
+	first.Batch, first.RemovedBefore = kept, kept.BaseOffset()-start
+	result.Batches[0] = &first
 }
 
 // readCache returns nil if the batch that begins at an offset is not cached.
-func (p *Partition) readCache(s span, offset int64, maxBytes int) (batches []*brokerapi.StoredBatch) {
+func (p *Partition) readCache(r readableLedger, offset int64, maxBytes int) (batches []*brokerapi.StoredBatch) {
 	// Entries that have been declared lost must be a gap for every reader, even if they are still cached.
-	if len(p.shared.lostEntries(s.ledger)) > 0 {
+	if len(p.shared.lostEntries(r.id)) > 0 {
 		return nil
 	}
 	var nextEntry int64
-	for size := 0; size < maxBytes && offset < s.EndOffset; {
-		item, ok := p.shared.Cache.Get(cache.Key{Ledger: s.ledger, Offset: offset})
+	for size := 0; size < maxBytes && offset < r.EndOffset; {
+		item, ok := p.shared.Cache.Get(cache.Key{Ledger: r.id, Offset: offset})
 		if !ok {
 			break
 		}
@@ -88,43 +123,51 @@ func (p *Partition) readCache(s span, offset int64, maxBytes int) (batches []*br
 		nextEntry = item.Entry + 1
 	}
 	// A reader who is behind may find its next batch evicted, and then needs the entry's id.
-	if batches != nil && offset < s.EndOffset {
-		p.log.addHint(hint{s.ledger, offset, nextEntry})
+	if batches != nil && offset < r.EndOffset {
+		p.log.addHint(hint{r.id, offset, nextEntry})
 	}
 	return batches
 }
 
 // readBookies returns the batches from an offset, or the gap that lost entries have left there.
 func (p *Partition) readBookies(
-	ctx context.Context, s span, offset int64, maxBytes int,
+	ctx context.Context, r readableLedger, offset int64, maxBytes int,
 ) (batches []*brokerapi.StoredBatch, _ *brokerapi.Gap, _ *fault.Error) {
-	next, known := p.log.findHint(s.ledger, offset)
-	if !known && offset > s.FirstOffset {
+	next, known := p.log.findHint(r.id, offset)
+	if !known && offset > r.FirstOffset {
 		var err error
-		if next, _, err = p.search(ctx, s, func(h entry.Header) bool { return h.End() > offset }); err != nil {
+		if next, _, err = p.search(ctx, r, func(h entry.Header) bool { return h.End() > offset }); err != nil {
 			return nil, nil, p.errUnreadable(err)
 		}
 	}
 	// A read may bring only snapshots, so this goes on until there is a batch.
 	for batches == nil {
-		entries, err := p.shared.readEntries(ctx, s.ledger, next, s.Length, maxBytes)
+		entries, err := p.shared.readEntries(ctx, r.id, next, r.Length, maxBytes)
 		switch {
 		case err != nil:
 			return nil, nil, p.errUnreadable(err)
 		case len(entries) == 0:
-			return nil, lostGap(offset, s.EndOffset), nil
+			return nil, lostGap(offset, r.EndOffset), nil
 		case entries[0].Offset > offset:
 			return nil, lostGap(offset, entries[0].Offset), nil
+		case entries[0].Kind == entry.Lost:
+			// The metastore has yet to record this output, and so that the entry is lost.
+			return nil, lostGap(offset, entries[0].End()), nil
 		}
 		for _, e := range entries {
-			if e.Kind == entry.Batch {
-				batches = append(batches, &brokerapi.StoredBatch{Batch: e.payload, AppendTime: e.Time, Layout: s.layout})
+			if e.Kind == entry.Lost {
+				break
+			}
+			if e.HasBatch() {
+				removed := record.Batch(e.payload).BaseOffset() - e.Offset
+				batches = append(batches,
+					&brokerapi.StoredBatch{Batch: e.payload, AppendTime: e.Time, Layout: r.layout, RemovedBefore: removed})
 				p.shared.Metrics.missedBytes.Add(float64(len(e.payload)))
 			}
 			next, offset = e.id+1, e.End()
 		}
 	}
-	p.log.addHint(hint{s.ledger, offset, next})
+	p.log.addHint(hint{r.id, offset, next})
 	return batches, nil, nil
 }
 
@@ -132,15 +175,17 @@ func (p *Partition) errUnreadable(err error) *fault.Error {
 	return fault.New(fault.Unavailable, "cannot read %s: %v", p.name, err)
 }
 
-// search finds where a span's entries begin to match, by bisection. It returns the entry id and the offset at which to
-// read from there. Lost entries just before the first match are included, so that the reader meets their gap. The
-// span's last entry must match, and so must every entry after one that does.
-func (p *Partition) search(ctx context.Context, s span, match func(entry.Header) bool) (id, offset int64, err error) {
-	offset = s.FirstOffset
-	low, high := int64(0), s.Length-1
+// search finds a ledger's first matching entry by binary search, and returns the entry id and the offset to read from.
+// Lost entries just before the first match are included, so that the reader meets their gap. The ledger's last entry
+// must match, and so must every entry after one that does.
+func (p *Partition) search(
+	ctx context.Context, r readableLedger, match func(entry.Header) bool,
+) (id, offset int64, err error) {
+	offset = r.FirstOffset
+	low, high := int64(0), r.Length-1
 	for low < high {
 		middle := low + (high-low)/2
-		switch entries, err := p.shared.readEntries(ctx, s.ledger, middle, high, 0); {
+		switch entries, err := p.shared.readEntries(ctx, r.id, middle, high, 0); {
 		case err != nil:
 			return 0, 0, err
 		case len(entries) == 0 || match(entries[0].Header):
@@ -155,12 +200,12 @@ func (p *Partition) search(ctx context.Context, s span, match func(entry.Header)
 // A storedEntry is an entry that has been read and has passed its checksum.
 type storedEntry struct {
 	entry.Header
-	id      int64
-	payload []byte
+	id, transaction int64
+	payload         []byte
 }
 
 // readEntries returns consecutive entries below limit. It begins at first or, if that is lost, at the next entry that
-// is not. It returns none only if all are lost.
+// is not. Unless all are lost it returns at least one, however small maxBytes is.
 func (s *shared) readEntries(ctx context.Context, ledger, first, limit int64, maxBytes int) ([]storedEntry, error) {
 	for _, lost := range s.lostEntries(ledger) {
 		if lost.First <= first {
@@ -182,7 +227,7 @@ func (s *shared) readEntries(ctx context.Context, ledger, first, limit int64, ma
 		if err != nil {
 			return nil, fmt.Errorf("ledger %d: %w", ledger, err)
 		}
-		entries[i] = storedEntry{header, first + int64(i), entry.Entry(data).Payload()}
+		entries[i] = storedEntry{header, first + int64(i), entry.Entry(data).Transaction(), entry.Entry(data).Payload()}
 	}
 	return entries, nil
 }
@@ -210,145 +255,13 @@ func (s *shared) lostEntries(ledger int64) []*metaapi.Range {
 	return nil
 }
 
-// Seek returns the partition's bounds and, if the query asks, the offset of a time or a backlog. It waits for the
-// takeover to open the log.
-func (p *Partition) Seek(ctx context.Context, query *brokerapi.SeekQuery) *brokerapi.Offsets {
-	log, s, ok := p.awaitLog(ctx, func(s span) bool { return query.Time != nil && s.LastTime >= *query.Time })
-	if !ok {
-		return &brokerapi.Offsets{Error: p.errMoving()}
-	}
-	result := &brokerapi.Offsets{StartOffset: log.start, EndOffset: log.end, Offset: log.end, Error: log.refusal}
-	result.Stall = p.shared.stalls.reason(p)
-	if log.refusal != nil {
-		return result
-	}
-	if s.Extent != nil {
-		id, offset, err := p.search(ctx, s, func(h entry.Header) bool { return h.Time >= *query.Time })
-		if err != nil {
-			result.Error = p.errUnreadable(err)
-			return result
-		}
-		p.log.addHint(hint{s.ledger, offset, id})
-		result.Offset = max(offset, log.start)
-	}
-	if query.BacklogFrom != nil {
-		p.fillBacklog(ctx, result, max(*query.BacklogFrom, log.start))
-	}
-	return result
-}
-
-// awaitLog is log.find, once the log is either ready or refusing. It reports false if ctx ends first.
-func (p *Partition) awaitLog(ctx context.Context, match func(span) bool) (logStatus, span, bool) {
-	changed := wake.NewSignal()
-	p.Watch(changed)
-	defer p.Unwatch(changed)
-	for {
-		if log, s := p.log.find(match); log.ready || log.refusal != nil {
-			return log, s, true
-		}
-		select {
-		case <-changed:
-		case <-ctx.Done():
-			return logStatus{}, span{}, false
-		}
-	}
-}
-
-// A Backlog is what a partition holds from some offset on.
-type Backlog struct {
-	// Messages leaves out gaps. Bytes is an estimate.
-	Messages, Bytes int64
-	// The messages lie from First up to End.
-	First, End int64
-	// Earliest is an append time that none of them is older than.
-	Earliest int64
-}
-
-// Backlog measures from an offset. It reads from bookies only around lost entries, and reports false at once if the
-// partition is changing owner.
-func (p *Partition) Backlog(ctx context.Context, from int64) (Backlog, bool) {
-	log := p.log.current()
-	if !log.ready || log.refusal != nil {
-		return Backlog{}, false
-	}
-	return p.backlog(ctx, max(from, log.start), log.end), true
-}
-
-func (p *Partition) backlog(ctx context.Context, from, end int64) Backlog {
-	b := Backlog{First: end, End: end}
-	if from >= end {
-		return b
-	}
-	for _, s := range p.log.between(from, end) {
-		first := max(s.FirstOffset, from)
-		if b.Messages == 0 {
-			b.First, b.Earliest = first, s.FirstTime
-		}
-		b.Messages += p.countMessages(ctx, s, first, min(s.EndOffset, end))
-		// The estimate takes the span's messages to be of one size.
-		share := float64(s.EndOffset-first) / float64(s.EndOffset-s.FirstOffset)
-		b.Bytes += int64(share * float64(s.Bytes))
-	}
-	return b
-}
-
-// countMessages returns how many messages a span has from first up to end, less those that are lost.
-func (p *Partition) countMessages(ctx context.Context, s span, first, end int64) int64 {
-	messages := end - first
-	l := p.shared.ledgerRecord(s.ledger)
-	if l == nil {
-		return messages
-	}
-	for _, lost := range l.Lost {
-		from, next := p.shared.narrowGap(ctx, meta.Gap{First: first, Next: s.EndOffset, Ledger: l, Entries: lost})
-		if next = min(next, end); from < next {
-			messages -= next - from
-			first = next
-		}
-	}
-	return messages
-}
-
-// AppendTime returns the append time of a backlog's first message, which may take a search on a bookie.
-func (p *Partition) AppendTime(ctx context.Context, b Backlog) (int64, error) {
-	found := brokerapi.Offsets{EndOffset: b.End}
-	p.fillBacklog(ctx, &found, b.First)
-	switch {
-	case found.Error != nil:
-		return 0, found.Error
-	case found.Backlog == 0:
-		return 0, errors.New("the backlog has expired")
-	}
-	return found.BacklogTime, nil
-}
-
-// fillBacklog gives a result the backlog from an offset up to its EndOffset, with the time of the first message. If
-// that message cannot be read, the result has the error too, and the time at which the message's ledger begins.
-func (p *Partition) fillBacklog(ctx context.Context, result *brokerapi.Offsets, from int64) {
-	for from < result.EndOffset {
-		first := p.read(ctx, from, 0, 1)
-		if first.Gap != nil {
-			from = first.Gap.NextOffset
-			continue
-		}
-		b := p.backlog(ctx, from, result.EndOffset)
-		result.Backlog, result.BacklogBytes = b.Messages, b.Bytes
-		if result.Error = first.Error; result.Error == nil {
-			result.BacklogTime = first.Batches[0].AppendTime
-		} else if spans := p.log.between(from, result.EndOffset); len(spans) > 0 {
-			result.BacklogTime = spans[0].FirstTime
-		}
-		return
-	}
-}
-
 // Gaps returns what a partition has lost, in order, whichever broker owns it. It may leave out the gaps that lie wholly
-// outside the offsets from one up to another.
+// outside the offsets between from and to.
 func (s *Set) Gaps(ctx context.Context, key meta.PartitionKey, from, to int64) (gaps []*brokerapi.Gap) {
 	var recorded []meta.Gap
 	s.shared.Mirror.View(func(state *meta.State) {
 		if p := state.Partition(key); p != nil && from < p.NextOffset {
-			recorded = meta.Gaps(p, state.Chain(key))
+			recorded = state.Gaps(key)
 		}
 	})
 	for _, g := range recorded {

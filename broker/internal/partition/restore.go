@@ -6,10 +6,14 @@ package partition
 // next ledger gave that entry's offset to another message, so recovery must not end the ledger at its longest copy.
 // Each ledger's first entry therefore has an origin, which says where the ledger before it ended. A quorum has that
 // entry before any reader sees a message that follows it.
+//
+// A backup may also have ledgers that were rewritten afterwards, and are gone. The owner finds the ledgers that
+// replaced them by their seals, and adopts those.
 
 import (
 	"context"
 	"fmt"
+	"maps"
 	"math"
 	"slices"
 	"strings"
@@ -18,6 +22,7 @@ import (
 	"github.com/quire-mq/quire/broker/internal/entry"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/internal/rpc"
 )
 
 // originFormat is the cluster format from which every broker can read an origin.
@@ -25,12 +30,8 @@ const originFormat = 2
 
 // snapshotEntry wraps a snapshot, and adds the ledger's origin if this is its first entry.
 func (a *appender) snapshotEntry(snapshot []byte) entry.Entry {
-	var format int32
-	if a.length == 0 {
-		a.shared.Mirror.View(func(s *meta.State) { format = s.Format() })
-	}
-	if format < originFormat {
-		return entry.New(snapshot)
+	if format := a.shared.Mirror.Format(); a.sentLength > 0 || format < originFormat {
+		return entry.New(format, snapshot)
 	}
 	origin := entry.Origin{Topic: a.ledger.Topic, Partition: a.ledger.Partition}
 	origin.Previous, origin.PreviousLength = a.log.lastLedger()
@@ -59,6 +60,23 @@ func (t *takeover) lengthLimit(ctx context.Context, l *metaapi.Ledger) (int64, e
 	return 1, nil
 }
 
+// adoptRewritten puts in the chain the rewritten ledgers that a restore has left out, the latest first. It is done
+// before the partition opens a ledger in the new era.
+func (t *takeover) adoptRewritten(ctx context.Context, _ []*metaapi.Ledger) error {
+	record, _, err := t.chain()
+	era := meta.Era(t.claim.Epoch)
+	if err != nil || meta.Era(max(record.LastLedger, record.Topic)) == era {
+		return err
+	}
+	sealed, err := t.shared.origins.sealedOf(ctx, t.shared, era, t.key(), int(t.topic().Quorum))
+	for _, seal := range sealed {
+		if err == nil {
+			err = t.propose(ctx, metaapi.Command{AdoptLedger: &metaapi.AdoptLedger{Claim: t.claim, Seal: seal}}) //mutant:adopt
+		}
+	}
+	return err
+}
+
 // An originIndex holds the origins of the ledgers that are on bookies, and that the restored metadata does not have as
 // closed. It is filled once for all of a broker's partitions, and only after a restore.
 type originIndex struct {
@@ -69,6 +87,8 @@ type originIndex struct {
 	scanned map[string]bool
 	read    map[int64]bool
 	origins map[meta.PartitionKey]map[int64]entry.Origin
+	// sealed holds the seals of those that are rewritten and complete, with the copies that have been found.
+	sealed map[meta.PartitionKey]map[int64]*metaapi.Seal
 }
 
 // ofSuccessor returns the origin of the first ledger that was begun after l in its partition and era. A ledger of a
@@ -79,15 +99,8 @@ func (x *originIndex) ofSuccessor(
 ) (next entry.Origin, found bool, err error) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	if x.era != era {
-		x.era = era
-		x.scanned = make(map[string]bool)
-		x.read = make(map[int64]bool)
-		x.origins = make(map[meta.PartitionKey]map[int64]entry.Origin)
-	}
-	if unscanned := x.fill(ctx, s, int(l.Quorum)); len(unscanned) >= int(l.Quorum) {
-		return next, false, fmt.Errorf("waiting for bookie %s, which may hold ledgers that were opened after the backup",
-			strings.Join(unscanned, " or "))
+	if err := x.prepare(ctx, s, era, int(l.Quorum)); err != nil {
+		return next, false, err
 	}
 	first := int64(math.MaxInt64)
 	for id, origin := range x.origins[meta.PartitionKey{Topic: l.Topic, Partition: l.Partition}] {
@@ -99,6 +112,37 @@ func (x *originIndex) ofSuccessor(
 		return entry.Origin{}, false, nil
 	}
 	return next, found, nil
+}
+
+// sealedOf returns the seals of a partition's rewritten ledgers, the latest first.
+func (x *originIndex) sealedOf(
+	ctx context.Context, s *shared, era int64, key meta.PartitionKey, quorum int,
+) (sealed []*metaapi.Seal, _ error) {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	if err := x.prepare(ctx, s, era, quorum); err != nil {
+		return nil, err
+	}
+	for _, id := range slices.Backward(slices.Sorted(maps.Keys(x.sealed[key]))) {
+		sealed = append(sealed, x.sealed[key][id])
+	}
+	return sealed, nil
+}
+
+// prepare fills the index for an era, until it has every ledger that a quorum holds.
+func (x *originIndex) prepare(ctx context.Context, s *shared, era int64, quorum int) error {
+	if x.era != era {
+		x.era = era
+		x.scanned = make(map[string]bool)
+		x.read = make(map[int64]bool)
+		x.origins = make(map[meta.PartitionKey]map[int64]entry.Origin)
+		x.sealed = make(map[meta.PartitionKey]map[int64]*metaapi.Seal)
+	}
+	if unscanned := x.fill(ctx, s, quorum); len(unscanned) >= quorum {
+		return fmt.Errorf("waiting for bookie %s, which may hold ledgers that were opened after the backup",
+			strings.Join(unscanned, " or "))
+	}
+	return nil
 }
 
 // fill scans bookies, and returns the addresses of those that remain. It tries each bookie once, and again only while
@@ -127,12 +171,18 @@ func (x *originIndex) scan(ctx context.Context, s *shared, bookie string) error 
 		defer callbacks.Unlock()
 		return (l == nil || l.Extent == nil) && !x.read[id]
 	}
-	return s.Ledgers.FirstEntries(ctx, bookie, x.era, wanted, func(id int64, data []byte) {
-		if _, err := entry.Entry(data).Decode(); err != nil {
+	var rewritten []int64
+	err := s.Ledgers.FirstEntries(ctx, bookie, x.era, wanted, func(id int64, data []byte) {
+		header, err := entry.Entry(data).Decode()
+		if err != nil {
 			return
 		}
 		callbacks.Lock()
 		defer callbacks.Unlock()
+		if header.IsRewritten() {
+			rewritten = append(rewritten, id)
+			return
+		}
 		x.read[id] = true
 		if origin, ok := entry.Entry(data).Origin(); ok {
 			key := meta.PartitionKey{Topic: origin.Topic, Partition: origin.Partition}
@@ -142,4 +192,28 @@ func (x *originIndex) scan(ctx context.Context, s *shared, bookie string) error 
 			x.origins[key][id] = origin
 		}
 	})
+	for _, id := range rewritten {
+		if err == nil {
+			err = s.Ledgers.LastEntry(ctx, bookie, id, func(_ int64, data []byte) { x.addSeal(bookie, data) })
+		}
+	}
+	return err
+}
+
+// addSeal notes a copy of a rewritten ledger, if its last entry shows it to be complete.
+func (x *originIndex) addSeal(bookie string, last entry.Entry) {
+	seal := new(metaapi.Seal)
+	if h, err := last.Decode(); err != nil || h.Kind != entry.Seal || rpc.Unmarshal(last.Payload(), seal) != nil {
+		return
+	}
+	l := seal.Ledger
+	key := meta.PartitionKey{Topic: l.Topic, Partition: l.Partition}
+	if x.sealed[key] == nil {
+		x.sealed[key] = make(map[int64]*metaapi.Seal)
+	}
+	l.Copies = []*metaapi.Copy{{Bookie: bookie}}
+	if known := x.sealed[key][l.ID]; known != nil {
+		l.Copies = append(l.Copies, known.Ledger.Copies...)
+	}
+	x.sealed[key][l.ID] = seal
 }

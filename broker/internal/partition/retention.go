@@ -1,10 +1,12 @@
 package partition
 
 import (
+	"cmp"
 	"context"
 	"math"
 	"slices"
 	"sort"
+	"sync"
 	"time"
 
 	"github.com/quire-mq/quire/broker/internal/entry"
@@ -15,37 +17,80 @@ import (
 // trimInterval is the most time between two advances of a partition's start while one ledger's messages are expiring.
 const trimInterval = 20 * time.Second
 
-// A trimmer applies the topic's retention, on a goroutine of its own. It needs no open ledger, so it frees space even
+// A trimmer applies the topic's retention, as a task of its own. It needs no open ledger, so it frees space even
 // on bookies that are too full to give one.
 type trimmer struct {
 	*Partition
-	// closeTimes is in order of ledger.
+	// mu is held while the trimmer works, so that the end of the epoch can wait for it.
+	mu sync.Mutex
+	// timer is nil unless time alone will make more expire.
+	timer *time.Timer
+	// closeTimes is in order of offset.
 	closeTimes []closeTime
+	// cleaner is nil until the partition needs one.
+	cleaner *cleaner
 }
 
-// A closeTime is when, by the monotonic clock, this owner first saw that every ledger up to one was closed.
+// A closeTime is when, by the monotonic clock, this owner first saw that the ledgers up to an offset were closed.
 type closeTime struct {
-	ledger int64
+	offset int64
 	at     time.Time
 }
 
-// run trims the chain until ctx ends.
-func (t *trimmer) run(ctx context.Context) error {
-	for {
-		wait, err := t.trim(ctx)
-		if err != nil && ctx.Err() == nil {
-			return err
-		}
-		var due <-chan time.Time
-		if wait > 0 {
-			due = time.After(wait)
-		}
-		select {
-		case <-t.trimDue:
-		case <-due:
-		case <-ctx.Done():
-			return nil
-		}
+// work trims the chain, unless the takeover has yet to open the log or ctx has ended. It calls fail with an error.
+func (t *trimmer) work(ctx context.Context, fail func(error)) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.stopTimer()
+	if ctx.Err() != nil || !t.log.current().ready {
+		return
+	}
+	// Nothing else wakes the trimmer or the cleaner when a transaction that holds them up ends.
+	heldUp := t.isHeldUp()
+	t.wakeCleaner(ctx, fail)
+	switch wait, err := t.trim(ctx); {
+	case ctx.Err() != nil:
+	case err != nil:
+		fail(err)
+	case heldUp:
+		t.timer = time.AfterFunc(reviewInterval, t.trimming.wakeInTurn)
+	case wait > 0:
+		t.timer = time.AfterFunc(wait, t.trimming.wakeInTurn)
+	}
+}
+
+// isHeldUp reports whether an open transaction has messages in a closed ledger.
+func (t *trimmer) isHeldUp() (heldUp bool) {
+	if undecided := t.log.current().undecided; undecided != nil {
+		t.shared.Mirror.View(func(s *meta.State) { heldUp = undecided.First < t.record(s).NextOffset })
+	}
+	return heldUp
+}
+
+// wakeCleaner passes on a wake-up, since whatever may give the trimmer work may give the cleaner some.
+func (t *trimmer) wakeCleaner(ctx context.Context, fail func(error)) {
+	if t.cleaner == nil && t.needsCleaner() {
+		t.cleaner = newCleaner(ctx, t.Partition, fail)
+	}
+	if t.cleaner != nil {
+		t.cleaner.task.wakeNow()
+	}
+}
+
+// stop waits for the work in progress. Call it once that work's context has ended.
+func (t *trimmer) stop() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.stopTimer()
+	if t.cleaner != nil {
+		t.cleaner.stop()
+	}
+}
+
+func (t *trimmer) stopTimer() {
+	if t.timer != nil {
+		t.timer.Stop()
+		t.timer = nil
 	}
 }
 
@@ -62,6 +107,10 @@ func (t *trimmer) trim(ctx context.Context) (time.Duration, error) {
 	}
 	t.noteClosed(closed)
 	start, wait := t.firstRetained(ctx, closed, record.StartOffset)
+	// An open transaction's messages stay, unless they fill the disks. Its marker could then never be written.
+	if stable := t.log.current().stable(); start > stable && !t.bookiesFull() {
+		start = max(stable, record.StartOffset)
+	}
 	trim := &metaapi.Trim{Claim: t.claim, StartOffset: start}
 
 	// The ledger with the latest snapshot stays until there is a later one, unless none can be written: the bookies are
@@ -73,10 +122,11 @@ func (t *trimmer) trim(ctx context.Context) (time.Duration, error) {
 	for _, l := range slices.Backward(closed) {
 		e := l.Extent
 		empty := e.FirstOffset == e.EndOffset
-		if (empty || e.EndOffset <= start) && (e.Length == 0 || l.ID < snapshotted || !empty && t.bookiesFull()) {
+		hasSnapshots := e.Length > 0 && !l.Rewritten
+		if (empty || e.EndOffset <= start) && (!hasSnapshots || l.ID < snapshotted || !empty && t.bookiesFull()) {
 			trim.Ledgers = append(trim.Ledgers, l.ID)
 		}
-		if e.Length > 0 {
+		if hasSnapshots {
 			snapshotted = max(snapshotted, l.ID)
 		}
 	}
@@ -92,7 +142,7 @@ func (t *trimmer) trim(ctx context.Context) (time.Duration, error) {
 func (t *trimmer) firstRetained(ctx context.Context, closed []*metaapi.Ledger, start int64) (int64, time.Duration) {
 	topic := t.topic()
 	retention := retentionOf(topic)
-	// Retention by age takes the entries stamped before oldest. Retention by size takes the first excess bytes.
+	// Retention by age takes the entries appended before oldest. Retention by size takes the first excess bytes.
 	var oldest, excess int64
 	cutoff, clocksAgree := t.shared.Clock.Cutoff(retention)
 	if retention > 0 && clocksAgree {
@@ -106,22 +156,22 @@ func (t *trimmer) firstRetained(ctx context.Context, closed []*metaapi.Ledger, s
 	t.shared.Mirror.View(func(s *meta.State) { queueFloor = s.QueueFloor(t.key()) })
 	for _, l := range closed {
 		e, oldest := l.Extent, oldest
-		// However wrong their stamps may be, a ledger's messages are at least as old as the time since it was closed.
+		// Even if their append times are wrong, a ledger's messages were all stored before it was closed.
 		untilAllExpire := retention - time.Since(t.closeTimes[t.closeTimeIndex(l)].at)
 		if retention > 0 && untilAllExpire < 0 {
 			oldest = e.LastTime + 1
 		}
 		switch {
-		case e.FirstOffset == e.EndOffset:
+		case e.FirstOffset == e.EndOffset || e.EndOffset <= start:
 			continue
-		case e.LastTime < oldest && e.EndOffset <= queueFloor || e.Bytes <= excess:
+		case e.LastTime < oldest && e.EndOffset <= queueFloor || excess > 0 && e.Bytes <= excess:
 			// All of the ledger goes.
 			start = max(start, e.EndOffset)
 			excess -= e.Bytes
 			continue
 		case e.FirstTime < oldest && start < queueFloor || excess > 0:
 			// Part of it goes.
-			_, offset, err := t.search(ctx, span{ledger: l.ID, Extent: e}, func(h entry.Header) bool {
+			_, offset, err := t.search(ctx, readable(l, e), func(h entry.Header) bool {
 				return (h.Time >= oldest || h.End() > queueFloor) && h.LedgerBytes > excess
 			})
 			if err != nil {
@@ -145,13 +195,16 @@ func (t *trimmer) noteClosed(closed []*metaapi.Ledger) {
 		return
 	}
 	t.closeTimes = t.closeTimes[t.closeTimeIndex(closed[0]):]
-	if last := closed[len(closed)-1]; t.closeTimeIndex(last) == len(t.closeTimes) {
-		t.closeTimes = append(t.closeTimes, closeTime{last.ID, time.Now()})
+	last := slices.MaxFunc(closed, func(a, b *metaapi.Ledger) int {
+		return cmp.Compare(a.Extent.EndOffset, b.Extent.EndOffset)
+	})
+	if t.closeTimeIndex(last) == len(t.closeTimes) {
+		t.closeTimes = append(t.closeTimes, closeTime{last.Extent.EndOffset, time.Now()})
 	}
 }
 
 func (t *trimmer) closeTimeIndex(l *metaapi.Ledger) int {
-	return sort.Search(len(t.closeTimes), func(i int) bool { return t.closeTimes[i].ledger >= l.ID })
+	return sort.Search(len(t.closeTimes), func(i int) bool { return t.closeTimes[i].offset >= l.Extent.EndOffset })
 }
 
 // bookiesFull reports whether read-only bookies leave too few for a new ledger.

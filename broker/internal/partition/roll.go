@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"math"
 	"slices"
 	"time"
 
@@ -17,12 +18,17 @@ import (
 
 const (
 	// offsetsPerLedger is how many offsets a ledger may use, and so the size of the gap that a doubtful one leaves. A
-	// ledger is rolled half way. The other half lasts half an hour without the metastore, at a million messages a second.
+	// ledger is rolled when it has used half of them. If the metastore is down, the other half lasts half an hour at a
+	// million messages a second.
 	offsetsPerLedger = 1 << 32
+	// abortsPerLedger bounds a ledger's aborted transactions, which each of its snapshots lists.
+	abortsPerLedger = 4096
 	// reviewInterval is how often an owner looks for a better write set while it has a poor one. It also spaces out
 	// attempts to roll.
 	reviewInterval = time.Second
-	// stragglerWait is how long closeNow waits for the slowest bookie. If that is not enough, its copy is repaired.
+	// capacityInterval is how often it looks whether the cluster has room again, while it puts off a roll by age.
+	capacityInterval = time.Minute
+	// stragglerWait is how long closeNow waits for the slowest bookie. Repair completes any copy that is left short.
 	stragglerWait = 50 * time.Millisecond
 
 	// A ledger's default size is in proportion to its bookies' segments, so that one ledger cannot tie up a small disk.
@@ -34,41 +40,55 @@ const (
 	minLedgerAge        = time.Second
 )
 
-// writeChain writes one ledger after another until the term ends or the owner fails.
+// writeChain writes one ledger after another until the owner is idle, is to hand over or fails.
 func (o *owner) writeChain(ctx context.Context) (err error) {
 	var next *metaapi.Ledger
-	var pause backoff.Backoff
-	for o.term.Err() == nil {
-		if next == nil {
-			if next, err = o.awaitLedger(ctx); err != nil {
+	for o.current != nil || o.serving.Err() == nil {
+		if o.current == nil {
+			if err := o.beginLedger(ctx, next); err != nil {
 				return err
 			}
 		}
-		if err := o.awaitClock(); err != nil {
+		a := o.current.appender
+		if next, err = a.run(ctx, o.current); errors.Is(err, errIdle) {
 			return err
 		}
-		a := o.newAppender(next)
-		next, err = a.run(ctx)
+		o.current.timer.Stop()
+		o.current = nil
 		stopped := a.stop()
 		if err != nil {
 			return err
 		}
-		if a.acked == a.length && o.term.Err() == nil {
-			// Recovery could find no entry here that was not acknowledged, so the next ledger need not wait.
-			o.inBackground(func() error { return o.closeLedger(ctx, o.term, stopped) })
+		if a.ackedLength == a.sentLength && o.serving.Err() == nil {
+			// Every entry is acknowledged, so a recovery would find the same end, and the next ledger need not wait.
+			o.inBackground(func() error { return o.closeLedger(ctx, o.serving, stopped) })
 		} else if err := o.closeNow(ctx, stopped); err != nil {
 			return err
 		}
 		o.shared.Metrics.rolls.Inc()
 
 		// If a ledger acknowledged nothing, the next is likely to fail too.
-		if a.acked == 0 {
-			pause.Wait(o.term)
+		if a.ackedLength == 0 {
+			o.pause.Wait(o.serving)
 		} else {
-			pause = backoff.Backoff{}
+			o.pause = backoff.Backoff{}
 		}
 	}
-	return o.term.Err()
+	return o.serving.Err()
+}
+
+// beginLedger makes a ledger the current one. If it is given none, it opens one.
+func (o *owner) beginLedger(ctx context.Context, l *metaapi.Ledger) (err error) {
+	if l == nil {
+		if l, err = o.awaitLedger(ctx); err != nil {
+			return err
+		}
+	}
+	if err := o.awaitClock(); err != nil {
+		return err
+	}
+	o.current = newRoller(o.newAppender(l))
+	return nil
 }
 
 // awaitLedger opens a ledger, for an owner that has none to write to.
@@ -89,15 +109,15 @@ func (o *owner) awaitLedger(ctx context.Context) (*metaapi.Ledger, error) {
 				return result.ledger, result.err
 			}
 			o.stall(o.errTooFewBookies(refusal.Message))
-			pause.Wait(o.term)
-		case <-o.metadataChanged:
-		case <-o.term.Done():
-			return nil, o.term.Err()
+			pause.Wait(o.serving)
+		case <-o.owning.woken:
+		case <-o.serving.Done():
+			return nil, o.serving.Err()
 		}
 	}
 }
 
-// awaitClock returns once the broker has the cluster time, with which it stamps entries.
+// awaitClock returns once the broker has the cluster time, which entries take as their append time.
 func (o *owner) awaitClock() error {
 	if o.shared.Clock.IsReady() {
 		return nil
@@ -106,8 +126,8 @@ func (o *owner) awaitClock() error {
 	select {
 	case <-o.shared.Clock.Ready():
 		return nil
-	case <-o.term.Done():
-		return o.term.Err()
+	case <-o.serving.Done():
+		return o.serving.Err()
 	}
 }
 
@@ -124,7 +144,7 @@ func (o *owner) startOpening(ctx context.Context) *fault.Error {
 	}
 	open := &metaapi.OpenLedger{
 		Claim: o.claim, After: o.lastLedger,
-		OffsetLimit: o.stored.nextOffset + offsetsPerLedger, Avoid: o.shared.Ledgers.Suspects(),
+		OffsetLimit: o.ackedState.nextOffset + offsetsPerLedger, Avoid: o.shared.Ledgers.Suspects(),
 	}
 	opening := make(chan openResult, 1)
 	o.opening = opening
@@ -143,48 +163,51 @@ func (p *Partition) errTooFewBookies(why string) *fault.Error {
 	return fault.New(fault.NotEnoughBookies, "%s cannot take writes: %s", p.name, why)
 }
 
-// A roller decides when an appender's ledger should give way to the next. It runs on the owner's goroutine.
+// A roller decides when an appender's ledger should give way to the next. It is part of the owner's task.
+//
+// A review makes the checks that cost too much to make for each append. It is due when the timer fires, when the writer
+// drops a bookie, and when the bookies or the topic change.
 type roller struct {
 	*appender
-	// A review makes the checks that cost too much to make for each append. It is due when timer fires, when a member
-	// is dropped, and when the bookies or the topic change.
-	reviewDue bool
-	timer     *time.Timer
-	// members is how many members the ledger had left at the last look.
-	members int
+	timer *time.Timer
+	// remaining is how many bookies the writer was still using at the last look.
+	remaining int
 	// maxSize is the ledger's limit, as of the last review.
 	maxSize int64
 	// firstMessageAt is when the ledger was first seen to have a message.
 	firstMessageAt time.Time
-	// refused is true after a failed attempt to open a ledger. The next attempt waits for a review.
-	refused bool
+	// openFailed is true after a failed attempt to open a ledger. The next attempt waits for a review.
+	openFailed bool
 }
 
 func newRoller(a *appender) *roller {
 	size := a.shared.ledgerSize(a.topic(), a.ledger)
-	return &roller{appender: a, timer: time.NewTimer(reviewInterval), members: len(a.ledger.WriteSet), maxSize: size}
+	timer := time.AfterFunc(reviewInterval, a.review)
+	return &roller{appender: a, timer: timer, remaining: len(a.ledger.WriteSet), maxSize: size}
 }
 
 // startIfDue starts to open the next ledger if this one is large, old, or could have better bookies. Appends go on
 // meanwhile, for as long as that takes.
 func (r *roller) startIfDue(ctx context.Context, progress ledger.Progress) {
-	hasMessages := r.sent.nextOffset > r.lastSent.LedgerOffset
+	hasMessages := r.sentState.nextOffset > r.lastSent.LedgerOffset
 	if hasMessages && r.firstMessageAt.IsZero() {
 		r.firstMessageAt = time.Now()
-		r.timer.Reset(min(reviewInterval, r.shared.LedgerAge))
+		r.timer.Reset(min(reviewInterval, r.shared.ledgerAge(r.topic())))
 	}
-	if progress.Remaining < r.members {
-		r.members = progress.Remaining
-		r.reviewDue = true
+	if progress.Remaining < r.remaining {
+		r.remaining = progress.Remaining
+		r.reviewDue.Store(true)
 	}
-	if r.opening != nil || r.refused && !r.reviewDue {
+	if r.opening != nil || r.openFailed && !r.reviewDue.Load() {
 		return
 	}
 
-	outdated := r.reviewDue && r.reviewLedger()
-	full := hasMessages && r.lastSent.LedgerBytes >= r.maxSize
-	if outdated || full || r.ledger.OffsetLimit-r.sent.nextOffset < offsetsPerLedger/2 {
-		r.refused = r.startOpening(ctx) != nil
+	outdated := r.reviewDue.Swap(false) && r.reviewLedger()
+	full := hasMessages && r.lastSent.LedgerBytes >= r.maxSize && r.mayLengthenChain()
+	lowOnOffsets := r.ledger.OffsetLimit-r.sentState.nextOffset < offsetsPerLedger/2
+	manyAborts := r.sentState.producers.Transactions.Aborted() >= abortsPerLedger
+	if outdated || full || lowOnOffsets || manyAborts {
+		r.openFailed = r.startOpening(ctx) != nil
 	}
 }
 
@@ -192,28 +215,55 @@ func (r *roller) startIfDue(ctx context.Context, progress ledger.Progress) {
 // the time of the next review. A healthy ledger without messages needs none, so idle partitions cost nothing.
 func (r *roller) reviewLedger() (outdated bool) {
 	l, topic := r.ledger, r.topic()
-	r.reviewDue, r.refused = false, false
+	r.openFailed = false
+	// A suspect may come to be trusted again. Any other change to the bookies is one to the metadata, and brings a review.
+	anySuspect := len(r.shared.Ledgers.Suspects()) > 0
 	r.maxSize = r.shared.ledgerSize(topic, l)
 	latest := r.shared.ledgerRecord(l.ID)
 	replicas := int(topic.Replicas)
 	settingsChanged := l.Quorum != topic.Quorum || l.Buffered != topic.Buffered || len(l.WriteSet) > replicas
 	outdated = latest != nil && latest.Roll || settingsChanged || r.writer.Improvable(replicas)
 	if !r.firstMessageAt.IsZero() {
+		outdated = outdated || r.lastSent.LedgerOffset < r.rewriteWanted()
 		left := r.shared.ledgerAge(topic) - time.Since(r.firstMessageAt)
+		if left <= 0 && !r.mayLengthenChain() {
+			left = capacityInterval
+		}
 		outdated = outdated || left <= 0
 		r.timer.Reset(left)
 	}
-	if outdated || r.members < replicas {
+	// Improvable has looked at the suspects too, and one may have come or gone meanwhile.
+	anySuspect = anySuspect || len(r.shared.Ledgers.Suspects()) > 0
+	if outdated || r.remaining < replicas && anySuspect {
 		r.timer.Reset(reviewInterval)
 	}
 	return outdated
+}
+
+// rewriteWanted returns the offset below which an operator waits for the messages to be truncated or compacted. Only a
+// closed ledger can be rewritten.
+func (r *roller) rewriteWanted() (offset int64) {
+	r.shared.Mirror.View(func(s *meta.State) {
+		cleaning := meta.CleaningOf(r.record(s))
+		offset = max(cleaning.TruncatedTo, cleaning.WantedTo)
+	})
+	return offset
+}
+
+// mayLengthenChain reports whether to roll a ledger that is merely large or old. In a cluster that has its limit of
+// ledgers, that is only for a chain which is no longer than retention needs.
+func (r *roller) mayLengthenChain() (may bool) {
+	r.shared.Mirror.View(func(s *meta.State) {
+		may = s.Totals().Ledgers < r.shared.MaxLedgers || s.ChainLength(r.key()) < 2*ledgersPerRetention
+	})
+	return may
 }
 
 // opened returns the next ledger, or nil if there were too few bookies for one and this ledger has to go on.
 func (r *roller) opened(result openResult) (*metaapi.Ledger, error) {
 	r.opening = nil
 	if meta.Refused(result.err, metaapi.Code_NOT_ENOUGH_BOOKIES) {
-		r.refused = true
+		r.openFailed = true
 		r.timer.Reset(reviewInterval)
 		return nil, nil
 	}
@@ -238,11 +288,17 @@ func (s *shared) ledgerSize(topic *metaapi.Topic, l *metaapi.Ledger) int64 {
 	return min(size, max(topic.RetentionBytes/ledgersPerRetention, minLedgerSize))
 }
 
+// ledgerAge returns how long after its first message a ledger is rolled. Only retention and compaction need ledgers
+// to be closed, and each one adds to the metadata, so by default any other topic rolls only by size.
 func (s *shared) ledgerAge(topic *metaapi.Topic) time.Duration {
-	if topic.RetentionMs == 0 {
-		return s.LedgerAge
+	age := cmp.Or(s.LedgerAge, math.MaxInt64)
+	if topic.Compact {
+		age = min(age, compactIntervalOf(topic))
 	}
-	return min(s.LedgerAge, max(retentionOf(topic)/ledgersPerRetention, minLedgerAge))
+	if topic.RetentionMs == 0 {
+		return age
+	}
+	return min(age, max(retentionOf(topic)/ledgersPerRetention, minLedgerAge))
 }
 
 // A stoppedLedger has its final extent, and has yet to be closed in the metastore. Any goroutine may close it.
@@ -259,13 +315,13 @@ func (a *appender) stop() stoppedLedger {
 	var unacked []*PendingAppend
 	for _, f := range a.inflights {
 		if pa := f.pending; pa != nil {
-			// The next ledger stamps the entry again, while the original may still be on its way to a bookie.
+			// The next ledger rewrites the header, so it needs a copy: the original may still be going to a bookie.
 			pa.entry = slices.Clone(pa.entry)
 			unacked = append(unacked, pa)
 		}
 	}
 	a.appends.putBack(unacked)
-	return stoppedLedger{a.ledger.ID, extentOf(a.acked, a.lastAcked), a.writer}
+	return stoppedLedger{a.ledger.ID, extentOf(a.ackedLength, a.lastAcked), a.writer}
 }
 
 // closeNow closes a ledger before the owner goes on. Once the close is committed, no recovery can revive the ledger's
@@ -287,18 +343,19 @@ func (p *Partition) closeLedger(ctx, stragglers context.Context, l stoppedLedger
 	_ = l.writer.AwaitMembers(stragglers, l.extent.Length)
 	command := &metaapi.CloseLedger{Claim: p.claim, Ledger: l.id, Extent: l.extent, Holders: l.writer.Holders(ctx)}
 	err := p.propose(ctx, metaapi.Command{CloseLedger: command})
-	p.trimDue.Notify()
+	p.trimming.wakeInTurn()
 	return err
 }
 
 // extentOf describes a ledger by its length and last entry.
 func extentOf(length int64, last entry.Header) *metaapi.Extent {
 	return &metaapi.Extent{
-		Length:      length,
-		Bytes:       last.LedgerBytes,
-		FirstOffset: last.LedgerOffset,
-		EndOffset:   last.End(),
-		FirstTime:   last.LedgerTime,
-		LastTime:    last.Time,
+		Length:       length,
+		Bytes:        last.LedgerBytes,
+		FirstOffset:  last.LedgerOffset,
+		EndOffset:    last.End(),
+		FirstTime:    last.LedgerTime,
+		LastTime:     last.Time,
+		MaxTimestamp: last.MaxTimestamp,
 	}
 }

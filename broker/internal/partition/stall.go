@@ -14,20 +14,20 @@ const (
 	// stallTimeout is how long requests wait for an owner that cannot write. It outlasts a takeover, a roll or an
 	// election, so clients see those only as a pause.
 	stallTimeout = 2 * time.Second
-	// A takeover gets timePerTakeover more for each other takeover that is still under way by then. If appends were
-	// refused while they only wait their turn, they would all be sent again and again when the broker is at its busiest.
+	// When a takeover reaches stallTimeout, it gets timePerTakeover more for each other takeover in progress. Otherwise
+	// a broker that takes over many partitions would refuse appends, and get their retries, when it is busiest.
 	timePerTakeover = 500 * time.Microsecond
 	// maxReportedStalls bounds the topics in one heartbeat.
 	maxReportedStalls = 100
 )
 
-// A stall is a period in which a partition has no ledger that works, however many it tries. Once it has timed out,
-// appends are refused with its latest reason, and so are reads if the log has yet to open. The owner's goroutine begins
-// and ends it, and its timer's goroutine times it out.
+// A stall is a period in which a partition has no ledger that works. One stall may cover several failed ledgers. Once
+// it has timed out, appends are refused with its latest reason, and so are reads if the log has yet to open. The
+// owner's task begins and ends it, and its timer's goroutine times it out.
 type stall struct {
 	partition *Partition
 	timer     *time.Timer
-	// takeover is true for an epoch's first stall.
+	// takeover is set for an epoch's first stall.
 	takeover bool
 
 	mu              sync.Mutex
@@ -40,7 +40,7 @@ func (o *owner) stallForTakeover() {
 	o.shared.takeovers.Add(1)
 	reason := fault.New(fault.Unavailable, "%s is being taken over", o.name)
 	s := &stall{partition: o.Partition, reason: reason, takeover: true}
-	s.timer = time.AfterFunc(stallTimeout, func() {
+	s.timer = time.AfterFunc(o.shared.Mirror.ShortenInTests(stallTimeout), func() {
 		time.AfterFunc(time.Duration(o.shared.takeovers.Load()-1)*timePerTakeover, s.timeOut)
 	})
 	o.stalled = s
@@ -53,7 +53,7 @@ func (o *owner) stall(reason *fault.Error) {
 		return
 	}
 	o.stalled = &stall{partition: o.Partition, reason: reason}
-	o.stalled.timer = time.AfterFunc(stallTimeout, o.stalled.timeOut)
+	o.stalled.timer = time.AfterFunc(o.shared.Mirror.ShortenInTests(stallTimeout), o.stalled.timeOut)
 }
 
 func (p *Partition) errWaitingFor(what string) *fault.Error {

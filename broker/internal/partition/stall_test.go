@@ -5,12 +5,15 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"github.com/quire-mq/quire/internal/meta"
 )
 
 func TestATakeoverHoldsAppendsLongerOnlyWhileOthersAreUnderWay(t *testing.T) {
 	for _, c := range []struct{ finished, unfinished int }{{0, 0}, {1000, 0}, {0, 1000}} {
 		synctest.Test(t, func(t *testing.T) {
-			broker := &shared{Config: &Config{Metrics: NewMetrics(nil, nil), Logger: slog.New(slog.DiscardHandler)}}
+			mirror := meta.NewMirror(new(meta.Client))
+			broker := &shared{Config: &Config{Mirror: mirror, Metrics: NewMetrics(nil, nil), Logger: slog.New(slog.DiscardHandler)}}
 			begin := func() *owner {
 				o := &owner{Partition: &Partition{shared: broker}}
 				o.stallForTakeover()

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
 
 	"github.com/quire-mq/quire/broker/internal/dedup"
 	"github.com/quire-mq/quire/broker/internal/entry"
@@ -15,7 +16,7 @@ import (
 	"github.com/quire-mq/quire/ledger"
 )
 
-// A takeover is the start of an epoch. It runs on the owner's goroutine.
+// A takeover is the start of an epoch. It is part of the owner's task.
 type takeover struct {
 	*owner
 	recovery *ledger.Recovery
@@ -26,9 +27,15 @@ type takeover struct {
 // takeOver closes the ledgers that earlier owners left open, opens the log to readers, and rebuilds the producers'
 // state. It reads a bounded amount, however much is stored.
 func (o *owner) takeOver() error {
+	if err := o.serving.Err(); err != nil {
+		return err
+	}
 	o.stallForTakeover()
 	t := &takeover{owner: o, recovery: o.shared.Ledgers.NewRecovery(o.claim)}
 	if err := t.retry(t.recoverChain); err != nil {
+		return err
+	}
+	if err := t.retry(t.adoptRewritten); err != nil {
 		return err
 	}
 	record, chain, err := o.chain()
@@ -37,32 +44,39 @@ func (o *owner) takeOver() error {
 	}
 	if record.Layout < o.layout {
 		cut := &metaapi.MakeCut{Claim: o.claim, Layout: o.layout}
-		if err := o.propose(o.term, metaapi.Command{MakeCut: cut}); err != nil {
+		if err := o.propose(o.serving, metaapi.Command{MakeCut: cut}); err != nil {
 			return err
 		}
 	}
 	end := max(record.NextOffset, record.StartOffset)
-	o.stored = partitionState{nextOffset: end, conditionalEnd: end}
+	o.ackedState = partitionState{nextOffset: end, conditionalEnd: end}
 	o.lastLedger = record.LastLedger
 	for _, l := range chain {
 		o.appendTime = max(o.appendTime, l.Extent.LastTime)
 	}
-	o.log.open(record.StartOffset, end, chain)
-	trimmer := &trimmer{Partition: o.Partition}
-	o.inBackground(func() error { return trimmer.run(o.term) })
+	openLog := sync.OnceFunc(func() {
+		o.log.open(record.StartOffset, end, chain)
+		o.trimming.wakeInTurn()
+	})
+	// Only the producers' state says where an open transaction begins, and so how far readers may go.
+	if !o.log.participants.Load().anyOpen() {
+		openLog()
+	}
 
 	err = t.retry(func(ctx context.Context, chain []*metaapi.Ledger) (err error) {
-		o.stored.producers, err = t.loadProducers(ctx, chain) //mutant:load-producers
+		o.ackedState.producers, err = t.loadProducers(ctx, chain) //mutant:load-producers
 		return err
 	})
 	if err == nil {
+		o.log.setTransactions(published(o.ackedState.producers.Transactions))
+		openLog()
 		o.shared.Metrics.takeovers.Inc()
 	}
 	return err
 }
 
-// retry repeats a step until it works, the metastore refuses it or the term ends. Each attempt gets the latest chain,
-// since an earlier attempt may have closed ledgers, and the trimmer may have removed some.
+// retry repeats a step until it works, the metastore refuses it or the owner stops serving. Each attempt gets the
+// latest chain, since an earlier attempt may have closed ledgers, and the trimmer may have removed some.
 func (t *takeover) retry(step func(context.Context, []*metaapi.Ledger) error) error {
 	var pause backoff.Backoff
 	for {
@@ -70,13 +84,13 @@ func (t *takeover) retry(step func(context.Context, []*metaapi.Ledger) error) er
 		if err != nil {
 			return err
 		}
-		err = step(t.term, chain)
+		err = step(t.serving, chain)
 		if _, refused := errors.AsType[*metaapi.MetaError](err); err == nil || refused {
 			return err
 		}
 		t.stall(fault.New(fault.Unavailable, "%s is being taken over: %v", t.name, err))
-		if !pause.Wait(t.term) {
-			return t.term.Err()
+		if !pause.Wait(t.serving) {
+			return t.serving.Err()
 		}
 	}
 }
@@ -128,6 +142,16 @@ func (t *takeover) loadProducers(ctx context.Context, chain []*metaapi.Ledger) (
 		return producers, err
 	}
 	t.shared.Mirror.View(func(s *meta.State) { producers = dedup.NewTable(s.Cluster().Producers) })
+	// Readers pass over ledgers without messages, and take a transaction for committed if the next ledger does not list
+	// it. So if only such ledgers are lost, the transactions that were open before them must stay open.
+	isEmpty := func(l *metaapi.Ledger) bool { return l.Extent.FirstOffset == l.Extent.EndOffset }
+	earlier, err := t.replayChain(ctx, slices.DeleteFunc(slices.Clone(chain), isEmpty))
+	switch {
+	case err == nil:
+		producers.Transactions = earlier.Transactions
+	case !errors.Is(err, errNoRecord):
+		return nil, err
+	}
 	return producers, nil
 }
 
@@ -135,6 +159,8 @@ func (t *takeover) loadProducers(ctx context.Context, chain []*metaapi.Ledger) (
 func (t *takeover) replayChain(ctx context.Context, chain []*metaapi.Ledger) (*dedup.Table, error) {
 	for _, l := range slices.Backward(chain) {
 		switch length := l.Extent.Length; {
+		case l.Rewritten:
+			return nil, errNoRecord
 		case length == 0:
 		case l.ID == t.recovered.ledger && length == t.recovered.length:
 			return t.shared.replay(ctx, l.ID, t.recovered.lastSnapshot, length)
@@ -142,7 +168,7 @@ func (t *takeover) replayChain(ctx context.Context, chain []*metaapi.Ledger) (*d
 			return t.shared.producersBefore(ctx, l.ID, length)
 		}
 	}
-	if t.stored.nextOffset == 0 {
+	if t.ackedState.nextOffset == 0 {
 		return dedup.NewTable(0), nil
 	}
 	return nil, errNoRecord

@@ -2,7 +2,6 @@ package queue
 
 import (
 	"context"
-	"slices"
 	"sync"
 	"time"
 
@@ -16,7 +15,7 @@ import (
 )
 
 const (
-	// expiryInterval is how often a queue with leases is checked for those that have run out.
+	// expiryInterval is how often a queue with leases is checked for expired leases.
 	expiryInterval = 100 * time.Millisecond
 	// A command, or a pause of this process, that lasts stallTime may have kept workers from extending their leases.
 	stallTime = 500 * time.Millisecond
@@ -24,14 +23,16 @@ const (
 	topicTimeout = 10 * time.Second
 )
 
-// A coordinator serves one queue for one epoch. Its goroutine never blocks: it
-// starts reads, dead-letter writes and commands as tasks, which report back through update.
+// A coordinator serves one queue for one epoch, and one revision of the queue. Its goroutine does no I/O: it starts
+// reads, dead-letter writes and commands as tasks, which report back through update.
 type coordinator struct {
 	service *Service
-	// claim is to partition 0 of the topic, whose owner coordinates the topic's queues.
+	// claim names this epoch of the topic's partition 0, whose owner coordinates the topic's queues.
 	claim *metaapi.Claim
-	// These records are from the start of the epoch, so only their fields that never change may be used.
+	// These records are from when the coordinator started. The queue's settings hold for as long as it runs, but of the
+	// topics only the fields that never change may be used.
 	queue                  *metaapi.Queue
+	public                 *brokerapi.Queue
 	topic, deadLetterTopic *metaapi.Topic
 
 	wake  wake.Signal
@@ -44,32 +45,54 @@ type coordinator struct {
 	dispatcher  *dispatch.Dispatcher
 	reader      reader
 	deadLetters deadLetterWriter
-	waiters     []*waiter
+	waiters     waiters
 
 	// recorded is how many of the dispatcher's changes the metastore has. See Dispatcher.Sequence.
 	recorded int64
-	// commandBegan is zero unless a command is in flight. commandDone is closed when that has been applied.
+	// commandBegan is zero unless a command is in flight. commandDone is closed when the command has been applied.
 	commandBegan time.Time
 	commandDone  chan struct{}
 	// expiryChecked is when leases were last checked. stalledAt is the last time at which a pause of this process, or a
 	// slow or unreachable metastore, may have kept workers from extending their leases.
 	expiryChecked, stalledAt time.Time
+	// idleAt is the last time at which there was no lease, and so no need for checks.
+	idleAt time.Time
 }
 
-// newCoordinator returns a coordinator, and the body of its goroutine. state must be the first that has the epoch.
+// newCoordinator returns a coordinator, and the body of its goroutine. state must be the first that has the epoch and
+// the queue's revision. previous is the coordinator of the last revision in this epoch, or nil.
 func newCoordinator(
-	ctx context.Context, service *Service, state *meta.State, q *metaapi.Queue, epoch int64,
+	ctx context.Context, service *Service, state *meta.State, q *metaapi.Queue, epoch int64, previous *coordinator,
 ) (*coordinator, func()) {
 	ctx, stop := context.WithCancel(ctx)
 	c := &coordinator{
 		service: service, claim: &metaapi.Claim{Topic: q.Topic, Epoch: epoch},
-		queue: q, topic: state.Topic(q.Topic), deadLetterTopic: state.Topic(q.DeadLetter),
+		queue: q, public: publicQueueIn(state, q), topic: state.Topic(q.Topic), deadLetterTopic: state.Topic(q.DeadLetter),
 		wake: wake.NewSignal(), stop: stop, done: ctx.Done(), commandDone: make(chan struct{}),
-		dispatcher: dispatch.New(q, state.QueueCursors(q.ID), state.QueueReceipts(q.ID), time.Now(), service.Clock.At),
 	}
 	c.reader.coordinator = c
 	c.deadLetters.coordinator = c
-	return c, func() { c.run(ctx) }
+	cfg := dispatch.Config{
+		Queue: q, Cursors: state.QueueCursors(q.ID), Receipts: state.QueueReceipts(q.ID),
+		ClusterTime: service.Clock.At, Observer: service.Metrics.observer(q.Name),
+	}
+	// A large queue takes too long to load while the mirror is locked. Calls wait for that on the mutex.
+	c.mu.Lock()
+	return c, func() {
+		c.load(cfg, previous)
+		c.mu.Unlock()
+		c.run(ctx)
+	}
+}
+
+func (c *coordinator) load(cfg dispatch.Config, previous *coordinator) {
+	c.dispatcher = dispatch.New(cfg, time.Now())
+	if previous != nil {
+		previous.mu.Lock()
+		defer previous.mu.Unlock()
+		c.dispatcher.ContinueFrom(previous.dispatcher)
+		c.expiryChecked, c.stalledAt, c.idleAt = previous.expiryChecked, previous.stalledAt, previous.idleAt
+	}
 }
 
 func (c *coordinator) run(ctx context.Context) {
@@ -95,16 +118,25 @@ func (c *coordinator) step(ctx context.Context) (wait time.Duration, timed bool)
 	defer c.mu.Unlock()
 	now := time.Now()
 	c.expireLeases(now)
-	nextRetry, timed := c.dispatcher.PromoteRetries(now)
-	c.serveWaiters(now)
-	c.deadLetters.start(ctx)
-	backingOff := c.reader.startFetches(ctx, now)
-	c.startCommand(ctx, now)
-	wait = nextRetry.Sub(now)
-	if (backingOff || c.dispatcher.HasLeases()) && (!timed || wait > expiryInterval) {
-		return expiryInterval, true
+	next := c.dispatcher.Advance(now)
+	wakeWithin := func(needed bool, d time.Duration) {
+		if needed && (next.IsZero() || next.Sub(now) > d) {
+			next = now.Add(d)
+		}
 	}
-	return wait, timed
+	c.serveWaiters(now)
+	wakeWithin(c.waiters.recall(c.dispatcher.Jobs(), now), recallInterval)
+	c.deadLetters.start(ctx)
+	wakeWithin(c.reader.startFetches(ctx, now) || c.dispatcher.HasLeases(), expiryInterval)
+	c.startCommand(ctx, now)
+	return next.Sub(now), !next.IsZero()
+}
+
+func (c *coordinator) serveWaiters(now time.Time) {
+	if !c.dispatcher.HasLeases() {
+		c.idleAt = now
+	}
+	c.waiters.serve(c.dispatcher, now)
 }
 
 // update makes a change under the lock, and wakes the coordinator's goroutine. It is for other goroutines.
@@ -115,19 +147,23 @@ func (c *coordinator) update(change func()) {
 	c.wake.Notify()
 }
 
-// expireLeases fails the attempts whose leases have run out. Leases run only while workers can
-// extend them, so an outage of the metastore or a pause of this process costs no attempt.
+// expireLeases fails the attempts whose leases have run out. No lease expires while workers may be unable to extend it,
+// so an outage of the metastore or a pause of this process costs no attempt.
 func (c *coordinator) expireLeases(now time.Time) {
-	sinceCheck := now.Sub(c.expiryChecked)
-	if sinceCheck < expiryInterval/2 {
+	if now.Sub(c.expiryChecked) < expiryInterval/2 {
 		return
 	}
 	slowCommand := !c.commandBegan.IsZero() && now.Sub(c.commandBegan) > stallTime
-	if sinceCheck > stallTime || slowCommand || !c.service.Mirror.Connected() {
+	if c.missedChecks(now) || slowCommand || !c.service.Mirror.Connected() {
 		c.stalledAt = now
 	}
 	c.expiryChecked = now
 	c.dispatcher.ExpireLeases(c.stalledAt, now)
+}
+
+// missedChecks reports whether leases have gone unchecked for so long that this process must have been paused.
+func (c *coordinator) missedChecks(now time.Time) bool {
+	return min(now.Sub(c.expiryChecked), now.Sub(c.idleAt)) > stallTime
 }
 
 // startCommand sends the dispatcher's next changes to the metastore, unless a command is in flight.
@@ -143,7 +179,7 @@ func (c *coordinator) startCommand(ctx context.Context, now time.Time) {
 	c.commandBegan = now
 	c.tasks.Go(func() {
 		if c.propose(ctx, command) != nil {
-			// The epoch has passed, or the queue is gone.
+			// The epoch or the revision has passed, or the queue is gone.
 			c.stop()
 			return
 		}
@@ -156,9 +192,9 @@ func (c *coordinator) startCommand(ctx context.Context, now time.Time) {
 	})
 }
 
-// propose repeats a command until it is applied or its epoch has passed. Other refusals are retried, because they may
-// be due to another command in the same batch. If the coordinator stopped instead, nothing would start another until
-// the epoch changed.
+// propose repeats a command until it is applied or its epoch has passed. Other refusals are retried, because the leader
+// refuses a whole batch if it does not know one of the batch's commands. If the coordinator stopped instead, nothing
+// would start another until the epoch changed.
 func (c *coordinator) propose(ctx context.Context, command *metaapi.AdvanceQueue) error {
 	var pause backoff.Backoff
 	for {
@@ -193,28 +229,11 @@ func (c *coordinator) errMoved() *fault.Error {
 	return fault.New(fault.NotOwner, "queue %q is changing coordinator", c.queue.Name)
 }
 
-// position names an offset in one of the topic's partitions, or in the dead letters.
+// position names an offset in one of the queue's sources.
 func (c *coordinator) position(partition int32, offset int64, layout int32) *brokerapi.Position {
-	if partition == meta.DeadLetters {
-		return &brokerapi.Position{Topic: c.deadLetterTopic.Name, TopicID: c.deadLetterTopic.ID, Offset: offset}
+	position := foundQueue{Queue: c.queue, public: c.public}.position(partition, offset)
+	if partition != meta.DeadLetters {
+		position.Layout = layout
 	}
-	return &brokerapi.Position{
-		Topic: c.topic.Name, TopicID: c.topic.ID, Partition: partition, Offset: offset, Layout: layout,
-	}
-}
-
-// fetch returns a result for each position, which is nil if there was nothing to report.
-func (c *coordinator) fetch(ctx context.Context, request *brokerapi.FetchRequest) []*brokerapi.Fetched {
-	ctx, cancel := context.WithTimeout(ctx, topicTimeout)
-	defer cancel()
-	results := make([]*brokerapi.Fetched, len(request.Positions))
-	response, err := c.service.Messages.Fetch(ctx, request)
-	if err != nil {
-		failed := &brokerapi.Fetched{Error: fault.New(fault.Unavailable, "%v", err)}
-		return slices.Repeat([]*brokerapi.Fetched{failed}, len(results))
-	}
-	for _, result := range response.Results {
-		results[result.Position] = result
-	}
-	return results
+	return position
 }

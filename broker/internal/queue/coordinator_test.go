@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/quire-mq/quire/broker/internal/queue/internal/dispatch"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/rpc"
@@ -52,5 +53,14 @@ func TestAnotherCommandsRefusalDeposesNoCoordinator(t *testing.T) {
 	err = c.propose(watched{ctx, sync.OnceFunc(queued.Done)}, &metaapi.AdvanceQueue{Claim: &metaapi.Claim{Topic: 1}})
 	if !meta.Refused(err, metaapi.Code_STALE_EPOCH) {
 		t.Errorf("it gave up with %v, before its own answer", err)
+	}
+}
+
+func TestTheTimeBeforeAQueuesFirstLeaseIsNoPause(t *testing.T) {
+	c := &coordinator{dispatcher: new(dispatch.Dispatcher), expiryChecked: time.Now()}
+	leasedAt := c.expiryChecked.Add(time.Minute)
+	c.serveWaiters(leasedAt)
+	if c.missedChecks(leasedAt.Add(expiryInterval)) || !c.missedChecks(leasedAt.Add(2*stallTime)) {
+		t.Error("only a gap after the lease is a pause")
 	}
 }

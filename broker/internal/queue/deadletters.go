@@ -14,9 +14,9 @@ import (
 
 // A deadLetterWriter writes the messages that have failed for good to the dead-letter topic, once each.
 //
-// Each write is conditional on there being no letter beyond those that the dispatcher has checked. After a failure
-// the writer reads on from there, and so finds what an earlier try or an earlier coordinator stored. Of two writes
-// of one letter, only the first can succeed. The coordinator's mutex guards the writer's fields.
+// Each write is refused if the topic has a letter at or beyond the offset up to which the dispatcher has checked it.
+// After a failure the writer reads from that offset, and so finds what an earlier try or an earlier coordinator stored.
+// Of two writes of one letter, only the first can succeed. The coordinator's mutex guards the writer's fields.
 type deadLetterWriter struct {
 	*coordinator
 	running bool
@@ -45,8 +45,8 @@ func (w *deadLetterWriter) writeAll(ctx context.Context) {
 				w.problem = ""
 			}
 		})
-		// A deposed coordinator may have read past its successor's letter after retention removed
-		// it. It stops here, since the metastore refuses to record how far it has read.
+		// awaitRecorded stops a deposed coordinator, whose changes the metastore refuses. It might otherwise write a letter
+		// that its successor has already written, if retention removed that letter before the check reached it.
 		if letters == nil || w.awaitRecorded(ctx, sequence) != nil {
 			return
 		}
@@ -89,7 +89,7 @@ func (w *deadLetterWriter) write(ctx context.Context, letters *dispatch.DeadLett
 func (w *deadLetterWriter) checkFrom(ctx context.Context, offset int64) *fault.Error {
 	for end := int64(math.MaxInt64); offset < end; {
 		request := &brokerapi.FetchRequest{Positions: []*brokerapi.Position{w.position(meta.DeadLetters, offset, 0)}}
-		fetched := w.fetch(ctx, request)[0]
+		fetched := w.service.fetchPositions(ctx, request)[0]
 		if fetched == nil {
 			return nil
 		}

@@ -3,8 +3,6 @@ package queue
 import (
 	"cmp"
 	"context"
-	"math/rand/v2"
-	"slices"
 	"time"
 
 	"github.com/quire-mq/quire/broker/internal/catalog"
@@ -27,8 +25,14 @@ func (s *Service) Lease(ctx context.Context, request *brokerapi.LeaseRequest) (*
 	}
 	return route.Call(target,
 		func(c *coordinator) (*brokerapi.Leased, *fault.Error) {
-			jobs, err := c.lease(ctx, request)
-			return &brokerapi.Leased{Queue: q.public, Jobs: jobs, Coordinator: target.Addr}, err
+			leased := &brokerapi.Leased{Queue: c.public, Coordinator: target.Addr}
+			var err *fault.Error
+			if request.Peek {
+				leased.HasJobs = c.peek(ctx, request)
+			} else {
+				leased.Jobs, err = c.lease(ctx, request)
+			}
+			return leased, err
 		},
 		func(peer *brokerapi.BrokerClient) (*brokerapi.Leased, error) {
 			return s.forwardLease(ctx, peer, q.ID, *request)
@@ -62,7 +66,7 @@ func (s *Service) forwardLease(
 		route.Poll(deadline, func(waitMs int32) bool {
 			request.WaitMs = waitMs
 			leased, err = peer.Lease(detached, &request)
-			return err != nil || len(leased.Jobs) > 0 || ctx.Err() != nil
+			return err != nil || len(leased.Jobs) > 0 || leased.HasJobs || ctx.Err() != nil
 		})
 	})
 	if err == nil && ctx.Err() != nil {
@@ -72,7 +76,7 @@ func (s *Service) forwardLease(
 	return leased, err
 }
 
-// Release hands back jobs that their worker will not see. If it fails, their leases expire.
+// Release gives back leased jobs that will never reach their worker. If it fails, their leases expire.
 func (s *Service) Release(ctx context.Context, leased *brokerapi.Leased) {
 	if len(leased.Jobs) > 0 {
 		// The call is the broker's own, since the worker's token may have been revoked.
@@ -130,34 +134,29 @@ func checkSettle(request *brokerapi.SettleRequest) *fault.Error {
 	return nil
 }
 
-// A waiter is a worker's call that waits for jobs.
-type waiter struct {
-	call    dispatch.LeaseCall
-	maxJobs int
-	// served is closed once jobs and sequence are set. The jobs are returned to the worker only once the metastore has
-	// the dispatcher's changes up to sequence.
-	served   chan struct{}
-	jobs     []*brokerapi.Job
-	sequence int64
-}
-
 // lease serves a valid request at the coordinator. It parks the call, so it must run on the call's own goroutine.
 func (c *coordinator) lease(ctx context.Context, request *brokerapi.LeaseRequest) ([]*brokerapi.Job, *fault.Error) {
 	if !c.service.Mirror.Connected() {
 		return nil, fault.NoMetastore()
 	}
 	w := &waiter{
-		call:    dispatch.LeaseCall{Worker: request.Worker, ID: request.Call, Retries: request.Retries},
+		call:    dispatch.LeaseCall{Worker: request.Worker, ID: request.Call, EarlierTries: request.Retries},
 		maxJobs: int(cmp.Or(request.MaxJobs, 1)),
 		served:  make(chan struct{}),
 	}
 	c.update(func() {
-		c.dispatcher.Supersede(w.call)
-		c.waiters = append(c.waiters, w)
-		c.serveWaiters(time.Now())
+		now := time.Now()
+		c.dispatcher.Supersede(w.call, now)
+		c.waiters.add(w)
+		c.serveWaiters(now)
 	})
 	var err *fault.Error
-	rpcserver.Park(ctx, func() { err = c.awaitJobs(ctx, w, route.WaitTime(request.WaitMs)) })
+	rpcserver.Park(ctx, func() {
+		err = c.awaitJobs(ctx, w, route.WaitTime(request.WaitMs))
+		if err == nil && w.jobs == nil && mayHold(request) {
+			c.awaitRecall(ctx, 0, true)
+		}
+	})
 	if err == nil && ctx.Err() == nil {
 		return w.jobs, nil
 	}
@@ -170,35 +169,17 @@ func (c *coordinator) lease(ctx context.Context, request *brokerapi.LeaseRequest
 	return nil, err
 }
 
-// serveWaiters gives jobs to the waiters, in the order that they came. The caller holds c.mu.
-func (c *coordinator) serveWaiters(now time.Time) {
-	if !c.dispatcher.HasJobs() {
-		return
-	}
-	c.waiters = slices.DeleteFunc(c.waiters, func(w *waiter) bool {
-		// The lease's number is random, so that it differs from those of other coordinators without any record of them.
-		if w.jobs = c.dispatcher.Lease(w.call, w.maxJobs, rand.Int64(), now); w.jobs == nil {
-			return false
-		}
-		w.sequence = c.dispatcher.Sequence()
-		close(w.served)
-		return true
-	})
-}
-
-// awaitJobs returns once a waiter has jobs whose lease the metastore has recorded, or once it is to have none.
+// awaitJobs returns once the metastore has recorded the lease of a waiter's jobs, or the wait has ended with no jobs.
 func (c *coordinator) awaitJobs(ctx context.Context, w *waiter, wait time.Duration) (err *fault.Error) {
-	timer := time.NewTimer(wait)
-	defer timer.Stop()
 	select {
 	case <-w.served:
-	case <-timer.C:
+	case <-time.After(wait):
 	case <-ctx.Done():
 	case <-c.done:
 		err = c.errMoved()
 	}
 	c.mu.Lock()
-	c.waiters = slices.DeleteFunc(c.waiters, func(other *waiter) bool { return other == w })
+	c.waiters.remove(w)
 	c.mu.Unlock()
 	if err != nil {
 		return err
@@ -207,6 +188,48 @@ func (c *coordinator) awaitJobs(ctx context.Context, w *waiter, wait time.Durati
 	defer cancel()
 	// If the waiter got no jobs, its sequence is 0 and this returns at once.
 	return c.awaitRecorded(ctx, w.sequence)
+}
+
+// mayHold is false for a call that is not direct, since a worker's timeout applies to that however long it is held.
+func mayHold(request *brokerapi.LeaseRequest) bool { return request.Direct && request.WaitMs > 0 }
+
+// peek serves a request that only waits for jobs, and reports whether there are some.
+func (c *coordinator) peek(ctx context.Context, request *brokerapi.LeaseRequest) (hasJobs bool) {
+	c.update(func() { hasJobs = c.dispatcher.HasJobs() })
+	if !hasJobs {
+		rpcserver.Park(ctx, func() { hasJobs = c.awaitRecall(ctx, route.WaitTime(request.WaitMs), mayHold(request)) })
+	}
+	return hasJobs
+}
+
+// awaitRecall reports whether a call is recalled for jobs within a wait. With hold, it then keeps the call unanswered,
+// if its worker allows that, until there is a reason to ask again.
+func (c *coordinator) awaitRecall(ctx context.Context, wait time.Duration, hold bool) (recalled bool) {
+	w := &waiter{served: make(chan struct{})}
+	c.update(func() { c.waiters.addHeld(w) })
+	defer func() {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.waiters.remove(w)
+	}()
+	var holdEnded <-chan struct{}
+	for waitOver := time.After(wait); ; {
+		select {
+		case <-w.served:
+			return true
+		case <-waitOver:
+			if hold {
+				holdEnded = rpcserver.Hold(ctx)
+			}
+			if holdEnded != nil {
+				continue
+			}
+		case <-holdEnded:
+		case <-ctx.Done():
+		case <-c.done:
+		}
+		return false
+	}
 }
 
 // settle serves a valid request at the coordinator.
@@ -226,8 +249,8 @@ func (c *coordinator) settle(
 				failures = append(failures, &brokerapi.SettleFailure{Settlement: int32(i), Error: lost})
 			}
 		}
-		// A command goes to the metastore even if nothing has changed, to prove that this is still the coordinator. A
-		// deposed one would otherwise report its successor's leases as lost, and confirm extensions that count for nothing.
+		// A command goes to the metastore even if nothing has changed, to prove that this is still the coordinator. A deposed
+		// coordinator would otherwise report its successor's leases as lost, and confirm extensions in vain.
 		c.dispatcher.ForceCommand()
 		sequence = c.dispatcher.Sequence()
 	})

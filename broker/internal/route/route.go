@@ -1,9 +1,10 @@
 // Package route decides where a request is served: here, or at the broker that owns its partition or
 // coordinates its group or queue.
 //
-// A request is forwarded at most once. What is forwarded is marked as direct, and a direct request for something
-// that the broker does not own is refused with NOT_OWNER. So brokers that disagree about an owner cannot loop.
-// A forwarded call names its client's token, so that it is refused if only the owner knows of a revocation.
+// A request is forwarded at most once. A forwarded request is marked as direct, and a direct request for something that
+// the broker does not own is refused with NOT_OWNER. So brokers that disagree about an owner cannot loop. A forwarded
+// call names its client's token, so that the owner can refuse a revoked token even if the forwarding broker has missed
+// the revocation.
 package route
 
 import (
@@ -18,18 +19,19 @@ import (
 	"github.com/quire-mq/quire/broker/internal/partition"
 	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/gen/classicapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/rpc"
 	"github.com/quire-mq/quire/internal/rpc/rpcserver"
+	"github.com/quire-mq/quire/internal/xslices"
 )
 
 const (
 	// MoveTimeout is how long the broker retries a call whose partition is changing owner, for calls such as Send that do
 	// not leave this to the client.
 	MoveTimeout = 10 * time.Second
-	// maxWait bounds a long poll.
-	maxWait = 30 * time.Second
 	// maxForwardedWait bounds each of the short polls that a forwarded long poll is cut into.
 	maxForwardedWait = 500 * time.Millisecond
 )
@@ -39,6 +41,8 @@ type Router struct {
 	Mirror     *meta.Mirror
 	Partitions *partition.Set
 	Peers      *rpc.Pool
+
+	releases releases
 }
 
 // A Target is where a partition or a coordinator is served.
@@ -68,16 +72,26 @@ type Owner struct {
 func (r *Router) Owner(ctx context.Context, cat *catalog.Catalog, ref PartitionRef, direct bool) (Owner, *fault.Error) {
 	name, id := ref.GetTopic(), ref.GetPartition()
 	topic, err := cat.TopicWithPartition(ctx, name, ref.GetTopicID(), id)
+	if fault.Is(err, fault.Unavailable) && !r.Mirror.Loaded() {
+		// This may be a restarted owner. The code sends its clients to other brokers, which know what has become of it.
+		err = fault.New(fault.NotOwner, "%s", err.Message)
+	}
 	if err != nil {
 		return Owner{}, err
 	}
 	key := meta.PartitionKey{Topic: topic.ID, Partition: id}
 	target, ok := locate(r, direct, func(s *meta.State) (*partition.Partition, string) {
 		if local := r.Partitions.Get(key); local != nil {
+			local.Hurry()
 			return local, ""
 		}
 		return nil, OwnerAddress(s, key)
 	})
+	if target.Local == nil {
+		if err := r.ReleaseIfOrphan(ctx, name, key); err != nil {
+			return Owner{}, err
+		}
+	}
 	switch {
 	case ok:
 		return Owner{target, topic}, nil
@@ -100,8 +114,8 @@ func Coordinator[T any](
 	return target, nil
 }
 
-// locate reports whether a request can be served here or forwarded. Ownership changes only while the mirror
-// is locked, so within one view the local sets agree with the metadata.
+// locate reports whether a request can be served here or forwarded. Ownership changes only while the mirror is locked,
+// so within one View, what this broker is running agrees with the metadata.
 func locate[T any](r *Router, direct bool, find func(*meta.State) (*T, string)) (_ Target[T], ok bool) {
 	target := Target[T]{router: r}
 	r.Mirror.View(func(s *meta.State) { target.Local, target.Addr = find(s) })
@@ -126,7 +140,12 @@ func (r *Router) Peer(addr string) *brokerapi.BrokerClient {
 	return brokerapi.NewBrokerClient(rpcserver.Forwarder{Conn: r.Peers.Conn(addr)})
 }
 
-// Go forwards a call without waiting for its reply. Calls to one broker are sent in the order of their Go.
+// ClassicPeer is Peer for the calls of Kafka's groups.
+func (r *Router) ClassicPeer(addr string) *classicapi.ClassicClient {
+	return classicapi.NewClassicClient(rpcserver.Forwarder{Conn: r.Peers.Conn(addr)})
+}
+
+// Go forwards a call without waiting for its reply. Calls to one broker are sent in the order in which Go was called.
 func (r *Router) Go(ctx context.Context, addr, method string, args, result thrift.TStruct, done func(error)) {
 	r.Peers.Conn(addr).Go(method, rpcserver.Forwarding(ctx, args), result, done)
 }
@@ -142,7 +161,7 @@ func Fault(err error) *fault.Error {
 
 // WaitTime returns how long a long poll may wait, given what its client asked for.
 func WaitTime(waitMs int32) time.Duration {
-	return min(time.Duration(waitMs)*time.Millisecond, maxWait)
+	return min(time.Duration(waitMs)*time.Millisecond, limits.LongPoll)
 }
 
 // Poll forwards a long poll as a series of short ones, until poll reports that it is done or the deadline is
@@ -206,8 +225,8 @@ func (s Split[Item]) Add(owner Owner, index int, item Item) {
 	s[owner.Addr].Add(index, item)
 }
 
-// Merge copies an owner's answers for a subset into the answers for the whole request. If the forwarded
-// call failed, each item instead gets the answer that failed makes of the error.
+// Merge copies an owner's answers for a subset into the answers for the whole request. If the forwarded call failed,
+// each item instead gets the answer failed(item, err).
 func Merge[Item, Answer any](
 	all []Answer, subset *Subset[Item], answers []Answer, err *fault.Error, failed func(Item, *fault.Error) Answer,
 ) {
@@ -238,7 +257,7 @@ func RetryEach[Item, Answer any](
 	ctx context.Context, timeout time.Duration, items []Item,
 	try func([]Item) []Answer, accept func(index int, answer Answer) (again bool),
 ) {
-	pending := Subset[Item]{Items: items, Indexes: Indexes(len(items))}
+	pending := Subset[Item]{Items: items, Indexes: xslices.Range(len(items))}
 	Retry(ctx, timeout, func() bool {
 		var again Subset[Item]
 		for i, answer := range try(pending.Items) {
@@ -249,13 +268,4 @@ func RetryEach[Item, Answer any](
 		pending = again
 		return len(pending.Items) > 0
 	})
-}
-
-// Indexes returns the numbers from 0 up to n.
-func Indexes(n int) []int {
-	indexes := make([]int, n)
-	for i := range indexes {
-		indexes[i] = i
-	}
-	return indexes
 }

@@ -5,6 +5,7 @@ package thriftapi
 import (
 	"context"
 	"errors"
+	"maps"
 
 	"github.com/apache/thrift/lib/go/thrift"
 	"github.com/prometheus/client_golang/prometheus"
@@ -13,6 +14,7 @@ import (
 	"github.com/quire-mq/quire/broker/internal/access"
 	"github.com/quire-mq/quire/broker/internal/fault"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/gen/classicapi"
 	"github.com/quire-mq/quire/internal/netserve"
 	"github.com/quire-mq/quire/internal/telemetry"
 )
@@ -20,25 +22,27 @@ import (
 // Ordered names the calls that must take effect in the order that they arrive on a connection.
 func Ordered() []string { return []string{"authenticate", "produce"} }
 
-// Bulky names the calls whose replies may be far larger than their requests.
+// Bulky names the calls whose replies, or the messages that they read, may be far larger than their requests.
 func Bulky() []string {
 	return []string{
 		"fetch", "receive", "lease", "route", "backup",
 		"describeTopic", "describeGroup", "listTopics", "listGroups", "listQueues", "listTokens",
+		"listJobs", "changeJobs", "describeQueue",
 	}
 }
 
-// NewProcessor serves both services of the protocol, and measures their calls unless the registerer is nil. The
-// calls that the two share are decoded as those of Admin, whose last argument a client of Broker leaves out.
-func NewProcessor(guard *access.Guard, registerer prometheus.Registerer) thrift.TProcessor {
+// NewProcessor serves all the services of the protocol, and measures their calls unless the registerer is nil. A call
+// that Admin or Paged repeats is decoded as it is declared there. A client of Broker just omits the added arguments.
+func NewProcessor(
+	guard *access.Guard, timer telemetry.RequestTimer, registerer prometheus.Registerer,
+) thrift.TProcessor {
 	processor := brokerapi.NewBrokerProcessor(broker{guard})
-	for method, function := range brokerapi.NewAdminProcessor(admin{guard}).ProcessorMap() {
-		processor.AddToProcessorMap(method, function)
-	}
+	maps.Copy(processor.ProcessorMap(), brokerapi.NewAdminProcessor(admin{guard}).ProcessorMap())
+	maps.Copy(processor.ProcessorMap(), brokerapi.NewPagedProcessor(guard).ProcessorMap())
+	maps.Copy(processor.ProcessorMap(), classicapi.NewClassicProcessor(guard).ProcessorMap())
 	if registerer == nil {
 		return processor
 	}
-	timer := telemetry.NewRequestTimer("quire_broker_")
 	registerer.MustRegister(timer)
 	return thrift.WrapProcessor(processor, timer.Middleware, countFailures(registerer))
 }
@@ -67,11 +71,31 @@ func countFailures(registerer prometheus.Registerer) thrift.ProcessorMiddleware 
 // call that is added to broker.thrift does not compile until it has a rule there.
 type broker struct{ *access.Guard }
 
-// Authenticate ties a token to the connection even if it is refused, so that a
-// client which ignores the answer learns the reason from its next call.
+// Authenticate ties a token to the connection even if the token is refused, so that a client which ignores the answer
+// learns the reason from its next call.
 func (b broker) Authenticate(ctx context.Context, secret string) error {
 	access.SetToken(netserve.CallerOf(ctx), secret)
 	return b.CheckToken(ctx)
+}
+
+func (b broker) ResizeTopic(ctx context.Context, topic string, id int64, partitions int32) (*brokerapi.Topic, error) {
+	return b.Guard.ResizeTopic(ctx, topic, id, partitions, access.ShrinkUnlessUsedByKafka)
+}
+
+func (b broker) ListTopics(ctx context.Context) ([]*brokerapi.Topic, error) {
+	return b.Guard.ListTopics(ctx, nil)
+}
+
+func (b broker) ListGroups(ctx context.Context) ([]*brokerapi.GroupSummary, error) {
+	return b.Guard.ListGroups(ctx, nil)
+}
+
+func (b broker) ListQueues(ctx context.Context) ([]*brokerapi.Queue, error) {
+	return b.Guard.ListQueues(ctx, nil)
+}
+
+func (b broker) Backup(ctx context.Context) (*brokerapi.Backup, error) {
+	return b.Guard.Backup(ctx, false, 0)
 }
 
 // admin implements the Admin service, by moving each Call into the context.
@@ -91,8 +115,14 @@ func (a admin) AlterTopic(ctx context.Context, r *brokerapi.AlterTopicRequest, c
 	return a.guard.AlterTopic(access.WithCall(ctx, c), r)
 }
 
-func (a admin) ResizeTopic(ctx context.Context, topic string, id int64, n int32, c call) (*brokerapi.Topic, error) {
-	return a.guard.ResizeTopic(access.WithCall(ctx, c), topic, id, n)
+func (a admin) ResizeTopic(
+	ctx context.Context, topic string, id int64, partitions int32, force bool, c call,
+) (*brokerapi.Topic, error) {
+	shrinking := access.ShrinkUnlessUsedByKafka
+	if force {
+		shrinking = access.ShrinkAlways
+	}
+	return a.guard.ResizeTopic(access.WithCall(ctx, c), topic, id, partitions, shrinking)
 }
 
 func (a admin) LeaveGroup(ctx context.Context, group, member string, incarnation int64, c call) error {
@@ -123,6 +153,26 @@ func (a admin) DeleteQueue(ctx context.Context, queue string, id int64, c call) 
 
 func (a admin) RedriveQueue(ctx context.Context, queue string, id int64, c call) (int64, error) {
 	return a.guard.RedriveQueue(access.WithCall(ctx, c), queue, id)
+}
+
+func (a admin) AlterQueue(
+	ctx context.Context, queue string, id int64, settings *brokerapi.QueueSettings, c call,
+) (*brokerapi.Queue, error) {
+	return a.guard.AlterQueue(access.WithCall(ctx, c), queue, id, settings)
+}
+
+func (a admin) PauseQueue(ctx context.Context, queue string, id int64, paused bool, c call) error {
+	return a.guard.PauseQueue(access.WithCall(ctx, c), queue, id, paused)
+}
+
+func (a admin) PurgeQueue(ctx context.Context, queue string, id int64, ends []int64, c call) error {
+	return a.guard.PurgeQueue(access.WithCall(ctx, c), queue, id, ends)
+}
+
+func (a admin) ChangeJobs(
+	ctx context.Context, queue string, id int64, action brokerapi.JobAction, jobs []*brokerapi.JobId, c call,
+) error {
+	return a.guard.ChangeJobs(access.WithCall(ctx, c), queue, id, action, jobs)
 }
 
 func (a admin) MovePartition(ctx context.Context, topic string, id int64, partition int32, to string, c call) error {

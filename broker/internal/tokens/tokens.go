@@ -1,13 +1,14 @@
 // Package tokens creates, lists and revokes access tokens. Package access checks them.
 //
-// A revocation is confirmed only once every live broker knows of it, and a
-// bookie has recorded it so that restoring an older backup cannot undo it.
+// A revocation is confirmed only once every live broker knows of it, and the bookies have recorded it. Restoring an
+// older backup then cannot undo it, and a broker that is cut off from the metastore learns of it from the bookies.
 package tokens
 
 import (
 	"cmp"
 	"context"
 	"encoding/hex"
+	"fmt"
 	"slices"
 	"strings"
 	"sync"
@@ -67,7 +68,7 @@ func publicToken(t *metaapi.Token) *brokerapi.Token {
 // List lists the tokens. It fails without the metastore, since an operator who
 // revoked tokens by an old list would miss some.
 func (s *Service) List(ctx context.Context) ([]*brokerapi.Token, error) {
-	if !catalog.New(s.Mirror).Sync(ctx) {
+	if !catalog.New(s.Mirror).Refresh(ctx) {
 		return nil, fault.NoMetastore()
 	}
 	tokens := []*brokerapi.Token{}
@@ -103,13 +104,15 @@ func (s *Service) Revoke(ctx context.Context, name string, id int64) error {
 		}
 	}
 	// These calls are the broker's own, since the caller may just have revoked its own token.
-	if behind := s.syncBrokers(rpcserver.AsNode(ctx)); len(behind) > 0 {
+	if behind := s.refreshBrokers(rpcserver.AsNode(ctx)); len(behind) > 0 {
 		return fault.Unknown(fault.New(fault.Unavailable,
 			"token %q is revoked, but %s may not know yet", name, strings.Join(behind, ", ")))
 	}
 	if unrecorded != nil {
 		return fault.Unknown(fault.New(fault.Unavailable,
-			"token %q is revoked, but no bookie has recorded that, so a restore could undo it: %v", name, unrecorded))
+			"token %q is revoked, but a restore could undo that and a broker that is cut off may not learn of it; "+
+				"revoke it again when the bookies are up: %v",
+			name, unrecorded))
 	}
 	return nil
 }
@@ -120,24 +123,26 @@ func (s *Service) named(name string, id int64) (tokens []*metaapi.Token) {
 	return slices.DeleteFunc(tokens, func(t *metaapi.Token) bool { return t.Name != name || id != 0 && t.ID != id })
 }
 
-// recordAtBookies has every live bookie keep the hash of a revoked token. It fails only
-// if all of them do, since the controller catches up those that missed it.
+// recordAtBookies asks every live bookie to keep the hash of a revoked token, and fails unless all have. Of three
+// or more bookies one may miss it, and the controller catches that one up.
 func (s *Service) recordAtBookies(ctx context.Context, hash string) error {
-	bookies := slices.DeleteFunc(s.nodes(metaapi.Role_BOOKIE), func(n *metaapi.Node) bool {
-		return !n.Live || !meta.KeepsRevoked(n)
-	})
-	errs := callEach(ctx, bookies, func(ctx context.Context, n *metaapi.Node) error {
+	bookies := slices.DeleteFunc(s.nodes(metaapi.Role_BOOKIE), func(n *metaapi.Node) bool { return !meta.KeepsRevoked(n) })
+	failures := callEach(ctx, bookies, func(ctx context.Context, n *metaapi.Node) error {
+		if !n.Live {
+			return fmt.Errorf("bookie %s is down", n.Address)
+		}
 		return bookieapi.NewBookieClient(s.Bookies.Conn(n.Address)).KeepRevoked(ctx, n.ID, []string{hash})
 	})
-	if len(errs) == 0 || slices.Contains(errs, nil) {
-		return nil
+	failures = slices.DeleteFunc(failures, func(err error) bool { return err == nil })
+	if len(failures) > 1 || len(failures) == 1 && len(bookies) < 3 {
+		return fmt.Errorf("%d of %d bookies have not recorded it: %w", len(failures), len(bookies), failures[0])
 	}
-	return errs[0]
+	return nil
 }
 
-// syncBrokers has every live broker sync its mirror, which listing the tokens does. It returns
-// the addresses of those that have neither done so in time nor been declared dead.
-func (s *Service) syncBrokers(ctx context.Context) (behind []string) {
+// refreshBrokers makes every live broker refresh its mirror, which listing the tokens does. It returns the addresses of
+// those that have neither done so in time nor been declared dead.
+func (s *Service) refreshBrokers(ctx context.Context) (behind []string) {
 	brokers := s.nodes(metaapi.Role_BROKER)
 	errs := callEach(ctx, brokers, func(ctx context.Context, n *metaapi.Node) error {
 		var pause backoff.Backoff

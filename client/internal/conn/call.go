@@ -16,6 +16,8 @@ import (
 	"github.com/quire-mq/quire/client/internal/errs"
 	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/wake"
 )
 
 // metastoreTimeout is how long a call is retried while the brokers that refuse it are disconnected from the metastore.
@@ -39,7 +41,7 @@ func (c *Client) Call(ctx context.Context, attempt CallFunc) error {
 	began := time.Now()
 	for turn := 0; bounded.Err() == nil && c.tasks.ctx.Err() == nil; turn++ {
 		addr := c.brokers.pick(turn, time.Now())
-		broker := brokerapi.NewBrokerClient(watchedConn{c, addr})
+		broker := brokerapi.NewBrokerClient(watchedConn{c, addr, Forever})
 		var err error
 		if c.needsLatestChange {
 			_, err = ChangeIndex(bounded, broker)
@@ -135,28 +137,42 @@ func (f failures) cause() error {
 type watchedConn struct {
 	client *Client
 	addr   string
+	// timeout is how long a call may go without an answer or a keepalive in any case.
+	timeout time.Duration
 }
 
 // Call implements thrift.TClient.
 func (w watchedConn) Call(ctx context.Context, method string, args, res thrift.TStruct) (thrift.ResponseMeta, error) {
 	c := w.client
-	done := make(chan error, 1)
-	c.pool.Conn(w.addr).Go(method, args, res, func(err error) {
+	done, held := make(chan error, 1), wake.NewSignal()
+	conn := c.pool.Conn(w.addr)
+	conn.GoPoll(method, args, res, held.Notify, func(err error) {
 		c.brokers.report(w.addr, err)
 		done <- err
 	})
-	ticker := time.NewTicker(c.longPoll + Tick)
+	ticker := time.NewTicker(c.longPoll + CheckInterval)
 	defer ticker.Stop()
+	heardAt, stopping := time.Now(), c.stopping
+	// overdue is how long the broker will have been silent at the next tick, which counts against its probe.
+	var overdue time.Duration
 	for {
 		select {
 		case err := <-done:
 			return thrift.ResponseMeta{}, err
 		case <-ctx.Done():
 			return thrift.ResponseMeta{}, errs.NoAnswer(w.addr)
+		case <-held:
+			heardAt, overdue = time.Now(), KeepaliveTimeout-rpc.KeepaliveInterval
+			ticker.Reset(KeepaliveTimeout)
+		case <-stopping:
+			stopping = nil
+			conn.EndHold()
 		case now := <-ticker.C:
-			ticker.Reset(Tick)
-			c.Probe(w.addr, now)
-			if c.brokers.reachability(w.addr, now) == unreachable && c.Reachable(c.brokers.pick(0, now), now) {
+			ticker.Reset(CheckInterval)
+			c.Probe(w.addr, now.Add(-overdue))
+			overdue = 0
+			silent := c.brokers.reachability(w.addr, now) == unreachable
+			if silent && c.Reachable(c.brokers.pick(0, now), now) || now.Sub(heardAt) > w.timeout {
 				return thrift.ResponseMeta{}, errs.NoAnswer(w.addr)
 			}
 		}
@@ -166,15 +182,15 @@ func (w watchedConn) Call(ctx context.Context, method string, args, res thrift.T
 // A ChangeFunc makes one attempt at a call that changes metadata.
 type ChangeFunc func(context.Context, *brokerapi.AdminClient, *brokerapi.Call) error
 
-// Change is Call for a change. However late its attempts arrive, at most one is applied, and none after a change of the
-// same subject that began once this one had returned.
+// Change is Call for a change. However late its attempts arrive, at most one is applied, and none is applied after a
+// later change to the same thing. A change is later if it began after this one returned.
 func (c *Client) Change(ctx context.Context, attempt ChangeFunc) error {
 	return c.ChangeAs(ctx, new(brokerapi.Call), attempt)
 }
 
 // ChangeAs is Change under the given call id. It replaces an id that is blank or stale.
 func (c *Client) ChangeAs(ctx context.Context, call *brokerapi.Call, attempt ChangeFunc) error {
-	var forgotten error
+	var unknownOutcome error
 	err := c.Call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
 		if call.ID == 0 {
 			index, err := ChangeIndex(ctx, b)
@@ -190,20 +206,20 @@ func (c *Client) ChangeAs(ctx context.Context, call *brokerapi.Call, attempt Cha
 		*call = brokerapi.Call{}
 		stale := errs.Refusal(err)
 		if stale.OutcomeUnknown {
-			forgotten = errs.WrapUnknown(errs.New(errs.Unavailable, "%s", stale.Message))
+			unknownOutcome = errs.WrapUnknown(errs.New(errs.Unavailable, "%s", stale.Message))
 			return err
 		}
 		// No attempt was applied and the caller still waits, so this change may follow the one that overtook it.
 		return &brokerapi.QuireError{Code: brokerapi.ErrorCode_UNAVAILABLE, Message: stale.Message}
 	})
-	if forgotten != nil {
-		return forgotten
+	if unknownOutcome != nil {
+		return unknownOutcome
 	}
 	return err
 }
 
-// ChangeIndex returns the index for a change that begins now. A broker that has yet to be upgraded lacks the method,
-// and then the cluster's format has no indexes.
+// ChangeIndex returns the index for a change that begins now. The metastore uses it to refuse attempts that arrive
+// after a later change. It is 0 if the broker is too old to have the method, since that cluster has no indexes.
 func ChangeIndex(ctx context.Context, b *brokerapi.BrokerClient) (int64, error) {
 	index, err := b.ChangeIndex(ctx)
 	if unknownMethod(err) {
@@ -217,7 +233,7 @@ func unknownMethod(err error) bool {
 	return ok && e.TypeId() == thrift.UNKNOWN_METHOD
 }
 
-// LookupTopic returns a topic's route. With an id other than 0, it finds no other topic that has taken the name.
+// LookupTopic returns a topic's route. With an id other than 0, it fails if another topic has since taken the name.
 func (c *Client) LookupTopic(ctx context.Context, name string, id int64) (route *brokerapi.Route, err error) {
 	if err := errs.CheckName("topic", name); err != nil {
 		return nil, err
@@ -242,7 +258,7 @@ func (c *Client) LookupQueue(ctx context.Context, name string) (queue *brokerapi
 		return nil, err
 	}
 	err = c.Call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
-		queues, err := b.ListQueues(ctx)
+		queues, err := brokerapi.NewPagedClient(b.Client_()).ListQueues(ctx, &brokerapi.ListPage{Prefix: name, Limit: 1})
 		if err != nil {
 			return err
 		}
@@ -263,7 +279,7 @@ func (c *Client) LookupQueue(ctx context.Context, name string) (queue *brokerapi
 const (
 	// MaxStep is the most that one interval counts towards a timeout. Whatever waits reads the time more often than this,
 	// so a longer interval means that the process was suspended or the caller was away, and nothing was retried.
-	MaxStep = 2 * Tick
+	MaxStep = 2 * CheckInterval
 
 	// repeatInterval is how long it is before the same reason for a wait is reported again.
 	repeatInterval = time.Minute
@@ -294,7 +310,7 @@ func WithTimeout(parent context.Context, timeout time.Duration) (context.Context
 		go func() {
 			var waited Stopwatch
 			for left := timeout - waited.Read(time.Now()); left > 0; left = timeout - waited.Read(time.Now()) {
-				if !backoff.Sleep(ctx, min(left, Tick)) {
+				if !backoff.Sleep(ctx, min(left, CheckInterval)) {
 					return
 				}
 			}
@@ -346,8 +362,8 @@ func (w *WaitReporter) ReportIfDue(began time.Time, reason error) {
 	}
 }
 
-// Report passes on the reasons that are new. Callers repeat it for as long as they wait, so it may skip a call in order
-// to space out a reason whose wording varies.
+// Report passes on the reasons that are new. It does nothing just after a report, so that a reason whose wording varies
+// cannot flood the user. Nothing is missed, since callers repeat it for as long as they wait.
 func (w *WaitReporter) Report(now time.Time, reasons ...error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()

@@ -29,10 +29,12 @@ import (
 const (
 	// Forever is the timeout that never passes.
 	Forever time.Duration = math.MaxInt64
-	// Tick is how often work in progress is checked for stalls and timeouts.
-	Tick = 100 * time.Millisecond
-	// Stall is how late an answer may be before other brokers are consulted.
-	Stall = time.Second
+	// CheckInterval is how often work in progress is checked for stalls and timeouts.
+	CheckInterval = 100 * time.Millisecond
+	// StallTimeout is how late an answer may be before other brokers are consulted.
+	StallTimeout = time.Second
+	// KeepaliveTimeout is how long after one keepalive of a held poll they are consulted, if the next has not come.
+	KeepaliveTimeout = rpc.KeepaliveInterval + StallTimeout/2
 
 	defaultTimeout = 30 * time.Second
 	// closeTimeout bounds the last calls of a consumer or worker that is stopping.
@@ -48,8 +50,10 @@ type Client struct {
 	Timeout time.Duration
 	// ProducerIdle is how long a producer keeps an id that it does not use.
 	ProducerIdle time.Duration
-	// ReportDelay is how long a wait goes unreported. It outlasts a partition's move or an election.
+	// ReportDelay is how long a wait lasts before OnWait is told. It is longer than a partition's move or an election.
 	ReportDelay time.Duration
+	// MaxHoldBack is how long a producer's batch of movable messages may hold back later batches.
+	MaxHoldBack time.Duration
 
 	longRunningTimeout time.Duration
 	// newPool makes a pool of authenticated connections. It is a closure so that the token is in no field, where printing
@@ -62,6 +66,7 @@ type Client struct {
 
 	// The methods Dedicated and UpToDate set these.
 	longPoll          time.Duration
+	stopping          <-chan struct{}
 	awaitsMetastore   bool
 	needsLatestChange bool
 }
@@ -72,6 +77,7 @@ func New(seeds []string, timeout time.Duration, dial rpc.DialFunc, secure *tls.C
 		Timeout:            cmp.Or(timeout, defaultTimeout),
 		ProducerIdle:       limits.ProducerIdle,
 		ReportDelay:        2 * time.Second,
+		MaxHoldBack:        2 * time.Second,
 		longRunningTimeout: cmp.Or(timeout, Forever),
 		tasks:              new(tasks),
 	}
@@ -96,26 +102,27 @@ func New(seeds []string, timeout time.Duration, dial rpc.DialFunc, secure *tls.C
 // NewID returns a random number above 0.
 func NewID() int64 { return 1 + rand.Int64N(math.MaxInt64) }
 
-// LongRunning returns the variant for something that is meant to run for ever, to use once that has connected. Unless
-// the user has chosen a timeout, it waits out any outage.
+// LongRunning returns the variant for something that is meant to run for ever, such as a worker. Use it only after the
+// first call has succeeded: unless the user has chosen a timeout, it waits out any outage.
 func (c *Client) LongRunning() *Client {
 	variant := *c
 	variant.Timeout = c.longRunningTimeout
 	return &variant
 }
 
-// Dedicated returns the variant for a worker. It has connections of its own, on which a broker may hold a call for
-// longPoll, and it waits for the metastore for its whole timeout.
-func (c *Client) Dedicated(longPoll time.Duration) (_ *Client, disconnect func()) {
+// Dedicated returns the variant for a worker. It has connections of its own, on which a call may wait for longPoll
+// and then be held, unless stopping is closed. It waits for the metastore for its whole timeout.
+func (c *Client) Dedicated(longPoll time.Duration, stopping <-chan struct{}) (_ *Client, disconnect func()) {
 	variant := *c
 	variant.pool = c.newPool(false)
-	variant.longPoll = longPoll
+	variant.longPoll, variant.stopping = longPoll, stopping
 	variant.awaitsMetastore = true
 	return &variant, variant.pool.Close
 }
 
-// UpToDate returns the variant that calls a broker only once that has caught up with the metastore. A change looks its
-// subject up with it: a broker that is cut off may give the id of a deleted namesake, and deleting that succeeds.
+// UpToDate returns the variant that calls a broker only once the broker has caught up with the metastore. Use it to
+// look up what is about to be changed. A disconnected broker may give the id of an earlier topic with the same name,
+// and deleting that id would succeed without deleting the present topic.
 func (c *Client) UpToDate() *Client {
 	variant := *c
 	variant.needsLatestChange = true
@@ -224,7 +231,7 @@ func (c *Client) Reachable(addr string, now time.Time) bool {
 }
 
 // TLSMismatch reports whether err is a disagreement over TLS that no other broker will cure. An advertised address may
-// lead anywhere, so a seed must disagree too, and no address may work.
+// reach an unrelated server, so it is true only if a seed has failed over TLS and every address is down.
 func (c *Client) TLSMismatch(err error) bool {
 	if !errs.TLSMismatch(err) {
 		return false
@@ -271,7 +278,7 @@ func (b *brokers) reachabilityLocked(addr string, now time.Time) reachability {
 		b.probe(addr, now)
 	}
 	switch {
-	case p.up && (p.probingSince.IsZero() || now.Sub(p.probingSince) < Stall):
+	case p.up && (p.probingSince.IsZero() || now.Sub(p.probingSince) < StallTimeout):
 		return reachable
 	case !p.up && p.downSince.IsZero() && now.Sub(p.probingSince) < firstProbeWait:
 		return untried
@@ -332,7 +339,7 @@ func (p *peer) report(err error) {
 	p.up = err == nil || errs.Refusal(err) != nil || unknownMethod(err) // a refusal is an answer too
 	if p.up {
 		p.downSince = time.Time{}
-		p.nextProbe = now.Add(Tick)
+		p.nextProbe = now.Add(CheckInterval)
 		return
 	}
 	if p.downSince.IsZero() {

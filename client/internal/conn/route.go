@@ -32,7 +32,7 @@ const (
 	// bounds, so it adds little to any failover.
 	minRefreshPause = 5 * time.Millisecond
 	maxRefreshPause = 200 * time.Millisecond
-	// A route names every partition, and all may fail at once, so pauses are at least this long for each partition.
+	// A route names every partition, and all may fail at once, so a pause is at least this long per partition.
 	pausePerPartition = 20 * time.Microsecond
 )
 
@@ -89,9 +89,7 @@ func (c *Client) NewCoordinator() *Coordinator { return &Coordinator{client: c} 
 // attempt is direct.
 func (c *Coordinator) Call(ctx context.Context, f func(context.Context, *brokerapi.BrokerClient, bool) error) error {
 	if via := c.Path(time.Now()); via.Direct {
-		bounded, cancel := context.WithTimeout(ctx, silenceTimeout)
-		defer cancel()
-		err := f(bounded, brokerapi.NewBrokerClient(watchedConn{c.client, via.Addr}), true)
+		err := f(ctx, brokerapi.NewBrokerClient(watchedConn{c.client, via.Addr, silenceTimeout}), true)
 		if err == nil {
 			return nil
 		}
@@ -151,16 +149,16 @@ func TopicFrom(t *brokerapi.Topic) Topic {
 	return Topic{t.Name, t.ID, t.Layout, int(t.Settings.Partitions), *t.Settings}
 }
 
-// A Router knows who owns the partitions of one topic, which it pins by id. It belongs to its loop's goroutine, and
-// never blocks. Its exported fields are for reading.
+// A Router knows who owns the partitions of one topic, which it tracks by id and not by name. It belongs to its loop's
+// goroutine, and never blocks. Its exported fields are for reading.
 type Router struct {
 	// Topic follows resizes. Its layout goes back only when Era rises, at a restore.
 	Topic Topic
 	Era   int64
 	// Owners is indexed by partition, includes those that are removed, and never shrinks.
 	Owners []*brokerapi.Owner
-	// Existing is how many of the partitions in Owners the topic still has. Any beyond that were added by a resize that a
-	// restore from backup has undone.
+	// Existing is how many of the partitions in Owners the cluster knows, including those that a resize has removed. Any
+	// beyond that were added by a resize that a restore from backup has undone.
 	Existing int
 	// Err is set once the topic has been deleted, or the token revoked.
 	Err error
@@ -194,7 +192,7 @@ func (c *Client) NewRouter(ctx context.Context, loop *Loop, topic string) (*Rout
 // MarkStale asks for a refresh. However many partitions ask, there is one.
 func (r *Router) MarkStale() { r.stale = true }
 
-// Stale reports whether a refresh is wanted and can be had.
+// Stale reports whether a refresh is wanted. It is always false once Err is set.
 func (r *Router) Stale() bool { return r.stale && r.Err == nil }
 
 // MinPause is the shortest pause before a refresh, or before a producer's retry.
@@ -276,14 +274,14 @@ func (r *Router) Merge(route *brokerapi.Route) {
 		}
 	}
 	r.Existing = max(r.Existing, len(route.Owners))
-	current := topic.Layout >= r.Topic.Layout && !route.OutOfTouch
-	if current || topic.Layout > r.Topic.Layout {
+	upToDate := topic.Layout >= r.Topic.Layout && !route.OutOfTouch
+	if upToDate || topic.Layout > r.Topic.Layout {
 		r.Topic = topic
 	}
 	for i, theirs := range route.Owners {
 		if i == len(r.Owners) {
 			r.Owners = append(r.Owners, theirs)
-		} else if ours := r.Owners[i]; theirs.Epoch > ours.Epoch || theirs.Epoch == ours.Epoch && current {
+		} else if ours := r.Owners[i]; theirs.Epoch > ours.Epoch || theirs.Epoch == ours.Epoch && upToDate {
 			*ours = *theirs
 		}
 	}
@@ -305,7 +303,7 @@ func eraOf(route *brokerapi.Route) int64 { return route.Owners[0].Epoch >> limit
 type PartitionRoute struct {
 	Router    *Router
 	Partition int
-	// Cause is why the last call failed, or nil if it did not. The next waits until RetryAt.
+	// Cause is why the last call failed, or nil if it did not. The next call waits until RetryAt.
 	Cause   error
 	RetryAt time.Time
 	Backoff backoff.Backoff
@@ -314,7 +312,7 @@ type PartitionRoute struct {
 	direct directPath
 }
 
-// ResetIfMoved reports whether the partition's epoch has changed since the last call. If it has, the backoff is
+// ResetIfMoved reports whether the partition's epoch has changed since ResetIfMoved last ran. If it has, the backoff is
 // cleared, so that the new owner is tried at once.
 func (p *PartitionRoute) ResetIfMoved() bool {
 	epoch := p.Router.Owners[p.Partition].Epoch
@@ -342,8 +340,9 @@ func (p *PartitionRoute) Ready(now time.Time) (Path, bool) {
 	return via, known
 }
 
-// Path says where the partition's calls go. It reports false during the first probe of an owner's address: batches that
-// began through a proxy would have to drain before any could go directly.
+// Path says where the partition's calls go. It reports false until the first probe of the owner's address has ended,
+// and the caller then waits. Using a proxy meanwhile would be slower: to keep their order, all batches that are sent
+// through a proxy must be answered before any can go directly.
 func (p *PartitionRoute) Path(now time.Time) (via Path, known bool) {
 	brokers := p.Router.loop.client.brokers
 	owner := p.Router.Owners[p.Partition].Address
@@ -413,10 +412,16 @@ func (c *Client) NewLoop() *Loop {
 	return l
 }
 
-// Go starts a call, and has HandleEvents call done when it ends. If written is not nil, it is called on the
-// connection's goroutine once the arguments may be modified again.
+// Go starts a call, and returns at once. After the call ends, HandleEvents runs done. If written is not nil, it is
+// called on the connection's goroutine once the arguments may be modified again.
 func (l *Loop) Go(addr, method string, args, result thrift.TStruct, written func(), done func(error)) {
 	l.pool.Conn(addr).GoWithWritten(method, args, result, written, l.onReply(addr, done))
+}
+
+// Poll is Go for a long poll. HandleEvents runs held each time that the broker says it is holding the poll.
+func (l *Loop) Poll(addr, method string, args, result thrift.TStruct, held func(), done func(error)) {
+	onKeepalive := func() { l.Post(func(error) { held() }, nil) }
+	l.pool.Conn(addr).GoPoll(method, args, result, onKeepalive, l.onReply(addr, done))
 }
 
 func (l *Loop) onReply(addr string, done func(error)) func(error) {
@@ -426,7 +431,7 @@ func (l *Loop) onReply(addr string, done func(error)) func(error) {
 	}
 }
 
-// Post has HandleEvents call handle with err.
+// Post queues a call of handle(err) for the next HandleEvents.
 func (l *Loop) Post(handle func(error), err error) { l.events.Post(event{handle, err}) }
 
 // HandleEvents handles the replies and posts that have come, and reports whether there were any.

@@ -1,4 +1,4 @@
-// Package consumer reads as a member of a group. It joins a fetcher (package fetch) to the member's state (package
+// Package consumer reads as a member of a group. It connects a fetcher (package fetch) to the member's state (package
 // group), whose invariants it inherits.
 //
 // The caller's goroutine delivers messages and runs the user's callbacks. A session's goroutines send the heartbeats,
@@ -14,18 +14,19 @@ import (
 	"math"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/quire-mq/quire/client/internal/conn"
 	"github.com/quire-mq/quire/client/internal/errs"
 	"github.com/quire-mq/quire/client/internal/fetch"
 	"github.com/quire-mq/quire/client/internal/group"
-	"github.com/quire-mq/quire/client/internal/xslices"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/xslices"
 )
 
-// endCheckInterval spaces the questions of a consumer that waits for other members to reach the ends.
-const endCheckInterval = 2 * conn.Tick
+// endCheckInterval is how often a consumer with UntilEnd asks whether the other members have reached the ends.
+const endCheckInterval = 2 * conn.CheckInterval
 
 var errClosed = errs.New(errs.Closed, "consumer is closed")
 
@@ -58,17 +59,21 @@ type Consumer struct {
 	stopReading context.CancelFunc
 	closeOnce   sync.Once
 	closeErr    error
+	// claimed is set while a transaction has a Claim on the consumer.
+	claimed atomic.Bool
 
 	// nextMu is held for the whole of Next, so that Close and its callback cannot run meanwhile. It guards the fields
 	// below.
 	nextMu  sync.Mutex
 	fetcher *fetch.Fetcher
 	streams map[*group.Holding]*fetch.Stream
+	// deliveredFrom is the holding of the latest delivery.
+	deliveredFrom *group.Holding
 	// outage measures how long Next has waited for the coordinator, in the outage that began at outageSince.
 	outage      conn.Stopwatch
 	outageSince time.Time
-	// With UntilEnd, idleSince is when the consumer began to wait for other members, and nextEndCheck is when it will ask
-	// after them again.
+	// With UntilEnd, idleSince is when the consumer began to wait for other members, and nextEndCheck is when it will next
+	// check their progress.
 	idleSince, nextEndCheck time.Time
 }
 
@@ -76,7 +81,7 @@ type Consumer struct {
 type subscription struct {
 	topic  conn.Topic
 	router *conn.Router
-	// bounds holds each partition's From and end, if either is needed.
+	// bounds holds each partition's start and end. It is nil if From is Earliest and UntilEnd is not set.
 	bounds []fetch.Bounds
 }
 
@@ -112,7 +117,7 @@ func (c *Consumer) subscribe(ctx context.Context, topic string) (*subscription, 
 	if err != nil || !c.cfg.UntilEnd {
 		return sub, err
 	}
-	// The layout is read after the ends, so that no message below them is of a later one.
+	// The layout is read after the ends, so that no message before an end has a later layout than this.
 	route, err := c.client.LookupTopic(ctx, topic, 0)
 	if err == nil {
 		sub.topic.Layout = route.Topic.Layout
@@ -120,18 +125,19 @@ func (c *Consumer) subscribe(ctx context.Context, topic string) (*subscription, 
 	return sub, err
 }
 
-// recordStarts gives the group cursors where it has none, before joining. If that waited until each partition was read,
-// one could first pass to another member whose From is a later offset, and messages would be skipped.
+// recordStarts gives the group cursors where it has none, before joining. If a cursor were recorded only when its
+// partition was read, the partition could first pass to another member whose From is a later offset, and messages would
+// be skipped.
 func (c *Consumer) recordStarts(ctx context.Context) error {
 	if c.cfg.From == fetch.Earliest {
 		return nil
 	}
 	for topic, sub := range c.topics {
 		var moves []*brokerapi.CursorMove
-		for partition, s := range sub.bounds {
+		for partition, b := range sub.bounds {
 			// A start that is out of range is an error only if it comes to be used.
-			if s.Check(topic, partition) == nil {
-				moves = append(moves, &brokerapi.CursorMove{Partition: int32(partition), Offset: s.From, Initial: true})
+			if b.Check(topic, partition) == nil {
+				moves = append(moves, &brokerapi.CursorMove{Partition: int32(partition), Offset: b.From, Initial: true})
 			}
 		}
 		err := c.client.Change(ctx, func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) error {
@@ -148,6 +154,10 @@ func (c *Consumer) recordStarts(ctx context.Context) error {
 func (c *Consumer) Next(ctx context.Context, item *fetch.Item) error {
 	c.nextMu.Lock()
 	defer c.nextMu.Unlock()
+	return c.next(ctx, item)
+}
+
+func (c *Consumer) next(ctx context.Context, item *fetch.Item) error {
 	if c.reading.Err() != nil {
 		return errClosed
 	}
@@ -185,7 +195,11 @@ func (c *Consumer) deliver(ctx context.Context, item *fetch.Item) (bool, error) 
 		return false, nil
 	}
 	c.fetcher.Pop(item)
+	c.deliveredFrom = from.Holding
 	switch {
+	case item.IsCompacted():
+		c.Member.Finish()
+		return false, nil
 	case gap && c.cfg.OnGap != nil:
 		err := c.cfg.OnGap(ctx, *item)
 		if err != nil {
@@ -206,21 +220,22 @@ func (c *Consumer) deliver(ctx context.Context, item *fetch.Item) (bool, error) 
 }
 
 // commitDelivery commits the message that is about to be returned, for CommitBefore. It ignores ctx for the first
-// second. Otherwise an orderly stop would often commit a message and never return it.
+// second. Otherwise cancelling ctx would often leave a message committed but never returned.
 func (c *Consumer) commitDelivery(ctx context.Context) error {
 	b := c.Member.FlushDelivery()
 	select {
 	case <-b.Done:
-	case <-time.After(conn.Stall):
+	case <-time.After(conn.StallTimeout):
 	}
 	return c.whileReading(c.fetcher.Waits.Attach(ctx), func(ctx context.Context) error {
 		return c.session.awaitCommit(ctx, c.fetcher.Client.Timeout, b)
 	})
 }
 
-// redeliver has the item that was delivered fetched again.
-func (c *Consumer) redeliver() {
-	holding := c.Member.Redeliver()
+// redeliver undoes the last delivery, so that its item is fetched again.
+func (c *Consumer) redeliver() { c.discardStream(c.Member.Redeliver()) }
+
+func (c *Consumer) discardStream(holding *group.Holding) {
 	if s := c.streams[holding]; s != nil {
 		c.fetcher.Discard(s)
 		delete(c.streams, holding)
@@ -349,22 +364,22 @@ func (c *Consumer) findStarts(ctx context.Context) error {
 			return err
 		}
 		for i, v := range views {
-			s := bounds[i]
+			b := bounds[i]
 			if v.Next != group.None {
-				s.From = v.Next
+				b.From = v.Next
 			} else if c.cfg.From != fetch.Earliest && v.Partition < len(sub.bounds) {
-				s.From = sub.bounds[v.Partition].From
+				b.From = sub.bounds[v.Partition].From
 			}
-			if err := s.Check(topic, v.Partition); err != nil {
+			if err := b.Check(topic, v.Partition); err != nil {
 				return err
 			}
 			// Commits only go forward, so a start below the cursor takes a seek.
-			if s.From < v.Committed {
-				if err := c.session.seek(ctx, c.fetcher.Client, v.Key, s.From); err != nil && !errors.Is(err, errs.NotHeld) {
+			if b.From < v.Committed {
+				if err := c.session.seek(ctx, c.fetcher.Client, v.Key, b.From); err != nil && !errors.Is(err, errs.NotHeld) {
 					return err
 				}
 			}
-			c.Member.Start(v.Holding, s.From)
+			c.Member.Start(v.Holding, b.From)
 		}
 	}
 	return nil
@@ -395,8 +410,8 @@ func (c *Consumer) updateStreams() {
 		sub := c.topics[v.Topic]
 		route := conn.PartitionRoute{Router: sub.router, Partition: v.Partition}
 		s := &fetch.Stream{PartitionRoute: route, Holding: v.Holding, Layout: v.Layout, End: math.MaxInt64}
-		// An earlier layout is read to its cut. If that was still to come when the ends were taken, stopping short of it
-		// would hold up the other partitions.
+		// A stream of an earlier layout ignores its end, and reads up to the cut, where the next layout begins. The cut may
+		// lie past that end, and the group's other partitions wait until it is reached.
 		if c.cfg.UntilEnd && v.Layout >= sub.topic.Layout {
 			s.End = sub.end(v.Partition)
 		}
@@ -416,12 +431,13 @@ func (s *subscription) end(partition int) int64 {
 	return s.bounds[partition].End
 }
 
-// checkEnds returns io.EOF if the group has reached the consumer's ends. Having read its own share is not enough: the
-// rest may be held by a member that has died, such as an earlier run of the same program, and come to it in time.
+// checkEnds returns io.EOF if the group has reached the consumer's ends. It is not enough to have read this member's
+// partitions. Others may be held by a dead member, such as an earlier run of the same program, and pass to this member
+// when that one expires.
 func (c *Consumer) checkEnds(ctx context.Context) error {
-	share, whole := c.Member.Assigned()
+	assigned, allStarted := c.Member.Assigned()
 	read := make(map[group.Key]bool)
-	for _, v := range share {
+	for _, v := range assigned {
 		if sub := c.topics[v.Topic]; sub == nil || v.Next < sub.end(v.Partition) {
 			c.idleSince = time.Time{}
 			return nil
@@ -429,7 +445,7 @@ func (c *Consumer) checkEnds(ctx context.Context) error {
 		read[v.Key] = true
 	}
 	switch {
-	case !whole:
+	case !allStarted:
 		c.reportIdle("group %q has yet to give this member its partitions; another may have to hand them over or expire",
 			c.cfg.Group)
 		return nil
@@ -460,7 +476,7 @@ func (c *Consumer) checkEnds(ctx context.Context) error {
 	return io.EOF
 }
 
-// reportIdle tells the user why a consumer that has nothing to read has not ended, once that has lasted.
+// reportIdle tells the user why a consumer that has nothing to read has not ended, if it has been idle long enough.
 func (c *Consumer) reportIdle(format string, args ...any) {
 	c.idleSince = cmp.Or(c.idleSince, time.Now())
 	c.fetcher.Waits.ReportIfDue(c.idleSince, fmt.Errorf(format, args...))
@@ -469,8 +485,8 @@ func (c *Consumer) reportIdle(format string, args ...any) {
 // coversAll reports whether a set has every partition that had ever held a message when the consumer was made.
 func (c *Consumer) coversAll(set map[group.Key]bool) bool {
 	for topic, sub := range c.topics {
-		for partition, s := range sub.bounds {
-			if s.End > 0 && !set[group.Key{Topic: topic, Partition: partition}] {
+		for partition, b := range sub.bounds {
+			if b.End > 0 && !set[group.Key{Topic: topic, Partition: partition}] {
 				return false
 			}
 		}

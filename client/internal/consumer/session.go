@@ -99,8 +99,9 @@ func (s *session) runHeartbeats(ctx context.Context) {
 func (s *session) heartbeat(ctx context.Context, via conn.Path, longPoll bool) (a *brokerapi.Assignment, err error) {
 	h := s.nextHeartbeat()
 	h.Direct = via.Direct
-	wait, grace := maxHeartbeatWait, conn.Stall
-	if h.Version != 0 { // a join waits for the metastore, and has no session to lose
+	wait, grace := maxHeartbeatWait, conn.StallTimeout
+	// Only a member that has joined has a session to lose. A join waits for the metastore, so it keeps the longer limits.
+	if h.Version != 0 {
 		third := s.cfg.SessionTimeout / 3
 		wait, grace = min(wait, third), min(grace, third)
 	}
@@ -127,8 +128,8 @@ func (s *session) nextHeartbeat() *brokerapi.Heartbeat {
 	return h
 }
 
-// sendHeartbeat gives a join a change index, so that if it arrives late it cannot displace this process's successor, or
-// bring the member back after it has left.
+// sendHeartbeat sends h. If h is a join, it first gets a change index, so that a join that arrives late cannot displace
+// this process's successor, or bring the member back after it has left.
 func sendHeartbeat(
 	ctx context.Context, b *brokerapi.BrokerClient, h *brokerapi.Heartbeat,
 ) (_ *brokerapi.Assignment, err error) {
@@ -157,7 +158,7 @@ func (s *session) runPlans(ctx context.Context) {
 	}
 }
 
-// runCommits has one commit call in flight at a time. It never gives up: after a failure, the commit is still due.
+// runCommits keeps one commit call in flight at a time. It never gives up: after a failure, the commit is still due.
 func (s *session) runCommits(ctx context.Context) {
 	for ctx.Err() == nil {
 		switch at, due := s.member.NextCommit(); {
@@ -172,17 +173,22 @@ func (s *session) runCommits(ctx context.Context) {
 		default:
 			// commit gives every outcome to the member, so the error matters only for pacing. Call pauses between its
 			// own attempts, but returns at once after a TLS error.
-			if err := s.client.Call(ctx, s.commit); errors.Is(err, errs.TLS) {
-				backoff.Sleep(ctx, conn.Stall)
+			var cause error
+			err := s.client.Call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
+				return s.commit(ctx, b, &cause)
+			})
+			if errors.Is(err, errs.TLS) {
+				backoff.Sleep(ctx, conn.StallTimeout)
 			}
 		}
 	}
 }
 
 // commit sends the newest marks once, and gives the member their outcomes. It returns an error only if a commit should
-// be sent again. A final refusal reaches the member, and is not returned.
-func (s *session) commit(ctx context.Context, b *brokerapi.BrokerClient) (retry error) {
-	commits := s.member.Commits(time.Now())
+// be sent again. A final refusal reaches the member, and is not returned. cause is why the call's
+// latest attempt is to be repeated.
+func (s *session) commit(ctx context.Context, b *brokerapi.BrokerClient, cause *error) (retryErr error) {
+	commits := s.member.BeginCommits(time.Now())
 	if len(commits) == 0 {
 		return nil
 	}
@@ -204,7 +210,7 @@ func (s *session) commit(ctx context.Context, b *brokerapi.BrokerClient) (retry 
 		case err == nil:
 			commits[i].Outcome = group.Confirmed
 		case errs.Retriable(err):
-			retry, retryCause = err, errs.Translate(err)
+			retryErr, retryCause = err, errs.Translate(err)
 		case errs.HasCode(err,
 			brokerapi.ErrorCode_STALE_GRANT, brokerapi.ErrorCode_UNKNOWN_MEMBER, brokerapi.ErrorCode_GROUP_NOT_FOUND):
 			commits[i].Outcome = group.Refused
@@ -216,8 +222,12 @@ func (s *session) commit(ctx context.Context, b *brokerapi.BrokerClient) (retry 
 			s.member.Fail(errs.Translate(err))
 		}
 	}
-	s.member.CommitsAnswered(commits, retryCause)
-	return retry
+	// An attempt that the deadline has interrupted has no useful error, so an earlier attempt's is kept.
+	if retryCause == nil || *cause == nil || ctx.Err() == nil {
+		*cause = retryCause
+	}
+	s.member.CommitsAnswered(commits, *cause)
+	return retryErr
 }
 
 // awaitCommit waits for a barrier's commits to be confirmed.
@@ -250,7 +260,7 @@ func (s *session) seek(ctx context.Context, c *conn.Client, key group.Key, offse
 	err := c.Call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
 		return b.SeekGroup(ctx, s.cfg.Group, key.Topic, holding.TopicID, moves)
 	})
-	// A retry is refused if an earlier attempt worked, which the next grant shows.
+	// NotHeld may mean that an earlier attempt worked, and so ended the grant. The next grant shows whether it did.
 	if err != nil && !errors.Is(err, errs.NotHeld) {
 		return err
 	}
@@ -280,7 +290,7 @@ func (s *session) await(ctx context.Context, timeout time.Duration, done <-chan 
 			return ctx.Err()
 		case <-s.task.Ctx.Done():
 			return errClosed
-		case <-time.After(conn.Tick):
+		case <-time.After(conn.CheckInterval):
 			conn.ReportWait(ctx, began, cause())
 		}
 	}

@@ -30,6 +30,8 @@ var (
 	QueueNotFound    = sentinel("queue not found", brokerapi.ErrorCode_QUEUE_NOT_FOUND)
 	QueueExists      = sentinel("queue exists", brokerapi.ErrorCode_QUEUE_EXISTS)
 	LeaseLost        = sentinel("lease lost", brokerapi.ErrorCode_LEASE_LOST)
+	JobNotFound      = sentinel("job not found", brokerapi.ErrorCode_JOB_NOT_FOUND)
+	JobTimedOut      = sentinel("job timed out")
 	Untried          = sentinel("handed back untried")
 	Invalid          = sentinel("invalid argument", brokerapi.ErrorCode_INVALID)
 	TooLarge         = sentinel("too large", brokerapi.ErrorCode_TOO_LARGE)
@@ -43,6 +45,11 @@ var (
 	TokenExists      = sentinel("token exists", brokerapi.ErrorCode_TOKEN_EXISTS)
 	TokenNotFound    = sentinel("token not found", brokerapi.ErrorCode_TOKEN_NOT_FOUND)
 	Closed           = sentinel("client is closed")
+
+	Aborted            = sentinel("transaction aborted")
+	Fenced             = sentinel("transactor fenced", brokerapi.ErrorCode_PRODUCER_FENCED)
+	TransactionExpired = sentinel("transaction expired", brokerapi.ErrorCode_TRANSACTION_ENDED)
+	TransactorNotFound = sentinel("transactor not found", brokerapi.ErrorCode_TRANSACTOR_NOT_FOUND)
 )
 
 var byCode = make(map[brokerapi.ErrorCode][]error)
@@ -74,6 +81,19 @@ func WrapNotStored(reason error) error { return fmt.Errorf("%w: %w", NotStored, 
 
 // WrapUnknown returns the error of a message or change that may have taken effect.
 func WrapUnknown(reason error) error { return fmt.Errorf("%w: %w", OutcomeUnknown, reason) }
+
+// WrapAborted returns the error of a transaction that has not committed, and never will.
+func WrapAborted(reason error) error { return abortedError{reason} }
+
+// An abortedError matches all that its reason does, except OutcomeUnknown, which would be said of the transaction.
+type abortedError struct{ reason error }
+
+func (e abortedError) Error() string      { return fmt.Sprintf("%v: %v", Aborted, e.reason) }
+func (e abortedError) As(target any) bool { return errors.As(e.reason, target) }
+
+func (e abortedError) Is(target error) bool {
+	return target == Aborted || target != OutcomeUnknown && errors.Is(e.reason, target)
+}
 
 // TimedOut returns an error that matches both Unavailable and the cause of the wait.
 func TimedOut(after time.Duration, cause error) error {
@@ -134,6 +154,12 @@ func InDoubt(err error) bool {
 // Retriable reports whether a call may succeed if it is repeated.
 func Retriable(err error) bool {
 	return Refusal(err) == nil || HasCode(err, brokerapi.ErrorCode_NOT_OWNER, brokerapi.ErrorCode_UNAVAILABLE)
+}
+
+// EndsTransaction reports whether a broker refused a batch because its transaction is not open, and never will be.
+func EndsTransaction(err error) bool {
+	return HasCode(err, brokerapi.ErrorCode_TRANSACTION_ENDED, brokerapi.ErrorCode_PRODUCER_FENCED,
+		brokerapi.ErrorCode_TRANSACTOR_NOT_FOUND)
 }
 
 // Denied reports whether a broker refused a call because of the client's token.

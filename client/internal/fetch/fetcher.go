@@ -8,7 +8,6 @@
 package fetch
 
 import (
-	"fmt"
 	"iter"
 	"slices"
 	"time"
@@ -17,12 +16,11 @@ import (
 	"github.com/quire-mq/quire/client/internal/errs"
 	"github.com/quire-mq/quire/client/internal/group"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
-	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/internal/record"
 )
 
-// resizeCheckInterval is how often a fetcher that watches for resizes refreshes its routes unprompted. It sees no sign
-// of a resize that comes while it has no poll out.
+// resizeCheckInterval is how often, at most, a fetcher that watches for resizes refreshes its routes unprompted. A
+// resize fails the polls that are out, but the fetcher sees no sign of one that comes between two polls.
 const resizeCheckInterval = 5 * time.Second
 
 // Config is what the configurations of readers and consumers have in common.
@@ -42,6 +40,13 @@ type Item struct {
 	Record     record.Record
 	AppendTime int64
 	Gap        *brokerapi.Gap
+}
+
+// IsCompacted reports whether the item stands for offsets that compaction has removed, of which the user is not told.
+func (item *Item) IsCompacted() bool { return isCompacted(item.Gap) }
+
+func isCompacted(gap *brokerapi.Gap) bool {
+	return gap != nil && gap.Reason == brokerapi.GapReason_COMPACTED
 }
 
 // A Fetcher keeps streams supplied with batches. It is for one goroutine at a time.
@@ -66,6 +71,8 @@ type Fetcher struct {
 	clock, lastStep time.Time
 	// polledAt is when idle streams last had the chance to be polled, and refreshedAt is when all routes were refreshed.
 	polledAt, refreshedAt time.Time
+	// mayHaveMissedResize is true if a poll has been started since refreshedAt.
+	mayHaveMissedResize bool
 	// tlsMismatch is an error that the caller has yet to be given.
 	tlsMismatch error
 }
@@ -80,7 +87,7 @@ type Stream struct {
 	Holding *group.Holding
 	Layout  int32
 
-	// offset is the next to fetch, and poll is the one call whose answer counts.
+	// offset is the next to fetch. poll is the call that is fetching it, and answers to earlier polls are ignored.
 	offset int64
 	poll   *poll
 	idle   bool
@@ -129,8 +136,12 @@ func New(c *conn.Client, cfg Config) *Fetcher {
 	}
 }
 
-// Buffered reports whether there is something to return without waiting.
-func (f *Fetcher) Buffered() bool { return !f.current.empty() || len(f.ready) > 0 }
+// Buffered reports whether there is something for the user without waiting.
+func (f *Fetcher) Buffered() bool {
+	return !f.current.empty() && !isCompacted(f.current.gap) || slices.ContainsFunc(f.ready, func(s *Stream) bool {
+		return slices.ContainsFunc(s.chunks, func(c chunk) bool { return !isCompacted(c.gap) })
+	})
+}
 
 // Load handles replies, starts polls and decodes the next batch. It reports whether there is something to Pop, and does
 // not wait. If there is not, wait on the Loop.
@@ -159,6 +170,9 @@ func (f *Fetcher) Peek() (from *Stream, next int64, gap bool) {
 		return c.stream, c.records[c.next].Offset + 1, false
 	}
 }
+
+// AtGap reports whether Pop would return a gap that the user is told of.
+func (f *Fetcher) AtGap() bool { return f.current.gap != nil && !isCompacted(f.current.gap) }
 
 // Pop fills in the next item, once Load or Peek has said that there is one.
 func (f *Fetcher) Pop(item *Item) {
@@ -200,7 +214,7 @@ func (f *Fetcher) Discard(s *Stream) {
 	f.Loop.Due = time.Time{}
 }
 
-// decode makes a chunk the current one. If its batch is corrupt, an error takes the place of all that the stream has.
+// decode makes a chunk the current one. If its batch is corrupt, an error replaces all of the stream's chunks.
 func (f *Fetcher) decode(s *Stream, fetched chunk) {
 	c := &f.current
 	c.reset()
@@ -218,6 +232,14 @@ func (f *Fetcher) decode(s *Stream, fetched chunk) {
 		if fetched.from <= r.Offset && r.Offset < s.End {
 			c.records = append(c.records, r)
 		}
+	}
+	// Compaction may have removed the last messages before the stream's end. A consumer must still get to that end.
+	from := fetched.from
+	if n := len(c.records); n > 0 {
+		from = c.records[n-1].Offset + 1
+	}
+	if from < s.End && fetched.batch.End() > s.End {
+		f.enqueue(s, chunk{gap: &brokerapi.Gap{FirstOffset: from, NextOffset: s.End, Reason: brokerapi.GapReason_COMPACTED}})
 	}
 }
 
@@ -247,8 +269,8 @@ func (f *Fetcher) dequeue() chunk {
 	return c
 }
 
-// full reports whether no more should be fetched for a stream that has chunks. The other half of the limit is for what
-// is on its way, and for the streams that have none.
+// full reports whether no more should be fetched for a stream that has chunks. The other half of the limit is for polls
+// in flight, and for streams that have no chunks.
 func (f *Fetcher) full() bool { return f.buffered > f.limit/2 }
 
 // step handles replies and starts the polls that are due. It fails if a stream has timed out or can trust no broker.
@@ -263,9 +285,11 @@ func (f *Fetcher) step() error {
 	}
 	if f.onRoutes != nil {
 		f.onRoutes()
-		f.refreshRoutes(now, resizeCheckInterval)
+		if f.mayHaveMissedResize || len(f.idle) > 0 {
+			f.refreshRoutes(now, resizeCheckInterval)
+		}
 	}
-	f.Loop.Due = now.Add(conn.Tick)
+	f.Loop.Due = now.Add(conn.CheckInterval)
 	f.checkPolls(now)
 	f.startPolls(now)
 	for _, r := range f.Loop.Routers {
@@ -282,7 +306,7 @@ func (f *Fetcher) step() error {
 // refreshRoutes marks every route as stale, unless that was done within the interval.
 func (f *Fetcher) refreshRoutes(now time.Time, interval time.Duration) {
 	if now.Sub(f.refreshedAt) > interval {
-		f.refreshedAt = now
+		f.refreshedAt, f.mayHaveMissedResize = now, false
 		for _, r := range f.Loop.Routers {
 			r.MarkStale()
 		}
@@ -302,8 +326,8 @@ func (f *Fetcher) reportWaits(now time.Time) {
 	}
 }
 
-// checkTimeouts fails if a stream has waited too long. All that are waiting then start afresh, so that an outage is
-// reported once for each timeout.
+// checkTimeouts fails if a stream has waited too long. Every overdue stream's timeout then starts afresh, so that an
+// outage is reported once for each timeout.
 func (f *Fetcher) checkTimeouts() error {
 	for late := range f.overdue(f.Client.Timeout) {
 		cause := late.Cause
@@ -357,266 +381,4 @@ func (s *Stream) clearFailures() {
 func (s *Stream) corruptAt(offset int64, problem string) error {
 	return errs.New(errs.Corrupt, "topic %q partition %d at offset %d: %s",
 		s.Router.Topic.Name, s.Partition, offset, problem)
-}
-
-const (
-	// pollWait is how long a broker holds a poll with nothing to return. Until then, a frozen broker looks merely quiet.
-	pollWait = 2 * time.Second
-	// quietAge is the age at which a poll is taken to have nothing to return.
-	quietAge = pollWait / 4
-	// maxPollStreams keeps a poll within the limits on a frame.
-	maxPollStreams = 2 * limits.Partitions
-)
-
-// A poll is one fetch call.
-type poll struct {
-	pollKey
-	streams []*Stream
-	sentAt  time.Time
-	wait    time.Duration
-	result  brokerapi.BrokerFetchResult
-}
-
-// A pollKey is what the streams of one poll share. Failing streams get a poll of their own, because a broker reads
-// positions in turn and may be slow to give up on each.
-type pollKey struct {
-	via     conn.Path
-	failing bool
-}
-
-// waiting yields the streams that still wait for the poll, with their indexes in it.
-func (p *poll) waiting() iter.Seq2[int, *Stream] {
-	return func(yield func(int, *Stream) bool) {
-		for i, s := range p.streams {
-			if s.poll == p && !yield(i, s) {
-				return
-			}
-		}
-	}
-}
-
-// checkPolls frees the streams that would do better elsewhere, and drops the polls that none waits for.
-func (f *Fetcher) checkPolls(now time.Time) {
-	f.polls = slices.DeleteFunc(f.polls, func(p *poll) bool {
-		stalled := now.Sub(p.sentAt) > p.wait+conn.Stall
-		if stalled {
-			f.Client.Probe(p.via.Addr, now)
-		}
-		awaited := false
-		for _, s := range p.waiting() {
-			leave := s.ResetIfMoved() || s.Router.Err != nil
-			if stalled && !leave {
-				s.Router.MarkStale()
-				via, known := s.Path(now)
-				leave = known && via.Addr != p.via.Addr
-			}
-			if leave {
-				f.makeIdle(s)
-			}
-			awaited = awaited || !leave
-		}
-		return !awaited
-	})
-}
-
-// startPolls fetches for the idle streams, in one call for each key.
-func (f *Fetcher) startPolls(now time.Time) {
-	room := f.limit / 2
-	full := f.full()
-	if full {
-		// A stream with nothing buffered must not wait until the others' backlog is handled. Such polls are small and few, so
-		// that a backlog is still fetched in bulk.
-		if f.buffered > f.limit || now.Sub(f.polledAt) < conn.Tick {
-			return
-		}
-		room = (f.limit - f.buffered) / 4
-	}
-	f.polledAt = now
-	toPoll := make(map[pollKey][]*Stream)
-	f.idle = slices.DeleteFunc(f.idle, func(s *Stream) bool {
-		switch {
-		case full && len(s.chunks) > 0:
-		case s.Router.Err != nil:
-			f.enqueue(s, chunk{err: s.Router.Err})
-			s.idle = false
-		case s.Partition >= s.Router.Existing:
-			f.awaitPartition(s, now)
-		default:
-			s.ResetIfMoved()
-			if via, ready := s.Ready(now); ready {
-				key := pollKey{via, s.Cause != nil}
-				toPoll[key] = append(toPoll[key], s)
-				s.idle = false
-			}
-		}
-		return !s.idle
-	})
-	// Moves, seeks and retries split a broker's streams among several polls. To join them again, a poll that has been
-	// quiet is dropped, and its streams go into the new poll that has the same key.
-	f.polls = slices.DeleteFunc(f.polls, func(p *poll) bool {
-		starting := toPoll[p.pollKey]
-		if starting == nil || now.Sub(p.sentAt) < quietAge || len(starting)+len(p.streams) > maxPollStreams {
-			return false
-		}
-		for _, s := range p.waiting() {
-			toPoll[p.pollKey] = append(toPoll[p.pollKey], s)
-		}
-		return true
-	})
-	share := room / max(len(f.polls)+len(toPoll), 1)
-	for key, starting := range toPoll {
-		for streams := range slices.Chunk(starting, maxPollStreams) {
-			f.start(&poll{pollKey: key, streams: streams, sentAt: now, wait: pollWait}, min(max(share, 1), limits.FetchBytes))
-		}
-	}
-}
-
-// awaitPartition is for an idle stream of a partition that the route does not have.
-func (f *Fetcher) awaitPartition(s *Stream, now time.Time) {
-	if s.Holding != nil {
-		// A grant can tell of a new partition before a route does, or outlast one that a restore has undone.
-		s.Router.MarkStale()
-		return
-	}
-	// A restore has undone a reader's partition. What that held is a gap, up to the offset at which it will begin if a
-	// resize adds it again.
-	if next := min(s.Router.Era<<limits.EraShift, s.End); s.offset < next {
-		f.skip(s, next, brokerapi.GapReason_RESTORED)
-	}
-	s.clearFailures()
-	s.idle = s.offset < s.End
-	if s.idle && f.onRoutes == nil {
-		f.refreshRoutes(now, resizeCheckInterval)
-		f.Waits.Report(now,
-			fmt.Errorf("topic %q has had no partition %d since it was restored", s.Router.Topic.Name, s.Partition))
-	}
-}
-
-func (f *Fetcher) start(p *poll, maxBytes int) {
-	// If a stream is already late, the broker is asked to answer at once. Otherwise a long poll of a quiet partition
-	// would count towards the stream's timeout.
-	if slices.ContainsFunc(p.streams, func(s *Stream) bool { return !s.answerDue.IsZero() }) {
-		p.wait = 0
-	}
-	req := &brokerapi.FetchRequest{MaxBytes: int32(maxBytes), WaitMs: int32(p.wait.Milliseconds()), Direct: p.via.Direct}
-	for _, s := range p.streams {
-		s.poll = p
-		if s.answerDue.IsZero() {
-			s.answerDue = f.clock.Add(p.wait)
-		}
-		topic := &s.Router.Topic
-		req.Positions = append(req.Positions, &brokerapi.Position{
-			Topic: topic.Name, TopicID: topic.ID, Partition: int32(s.Partition), Offset: s.offset, Layout: s.Layout,
-		})
-	}
-	f.polls = append(f.polls, p)
-	args := &brokerapi.BrokerFetchArgs{Request: req}
-	f.Loop.Go(p.via.Addr, "fetch", args, &p.result, nil, func(err error) { f.handleReply(p, err) })
-}
-
-func (f *Fetcher) handleReply(p *poll, err error) {
-	response := p.result.Success
-	switch {
-	case err != nil:
-	case p.result.Error != nil:
-		err = p.result.Error
-	case response == nil:
-		err = errs.NoAnswer(p.via.Addr)
-	}
-	now := time.Now()
-	if err != nil {
-		for _, s := range p.waiting() {
-			f.handleFailure(s, err, now)
-		}
-		return
-	}
-	if response.OutOfTouch {
-		f.refreshRoutes(now, conn.Stall)
-	}
-	results := make([]*brokerapi.Fetched, len(p.streams))
-	for _, result := range response.Results {
-		if i := int(result.Position); 0 <= i && i < len(results) {
-			results[i] = result
-		}
-	}
-	// A broker serves positions in order, so the streams that got nothing are made idle first, to lead the next poll.
-	// That takes them out of this poll, so the second loop meets only streams that have a result.
-	for i, s := range p.waiting() {
-		if results[i] == nil {
-			f.handleSuccess(s, now)
-		}
-	}
-	for i, s := range p.waiting() {
-		if results[i].Error != nil {
-			f.handleFailure(s, results[i].Error, now)
-		} else if err := f.accept(s, results[i]); err != nil {
-			f.endWith(s, err)
-		} else {
-			f.handleSuccess(s, now)
-		}
-	}
-}
-
-func (f *Fetcher) handleSuccess(s *Stream, now time.Time) {
-	s.Report(s.poll.via, nil, now)
-	s.clearFailures()
-	f.makeIdle(s)
-}
-
-func (f *Fetcher) handleFailure(s *Stream, err error, now time.Time) {
-	cause := errs.Translate(err)
-	if s.Permanent(err) {
-		f.endWith(s, cause)
-		return
-	}
-	if f.Client.TLSMismatch(err) {
-		f.tlsMismatch = cause
-	}
-	s.Report(s.poll.via, err, now)
-	if s.Cause == nil {
-		s.failingSince = now
-	}
-	s.Cause, s.RetryAt = cause, now.Add(s.Backoff.Next())
-	if f.clock.Before(s.answerDue) {
-		s.answerDue = f.clock
-	}
-	f.makeIdle(s)
-}
-
-// endWith ends a stream with an error, which comes after what it has fetched.
-func (f *Fetcher) endWith(s *Stream, err error) {
-	s.poll = nil
-	f.enqueue(s, chunk{err: err})
-}
-
-// accept queues what was fetched for a stream. No checksum covers a base offset, so each must follow on from the last.
-func (f *Fetcher) accept(s *Stream, fetched *brokerapi.Fetched) error {
-	if g := fetched.Gap; g != nil {
-		if g.FirstOffset > s.offset || g.NextOffset <= s.offset {
-			return s.corruptAt(s.offset, "the broker reported a gap that lies elsewhere")
-		}
-		f.skip(s, min(g.NextOffset, s.End), g.Reason)
-		return nil
-	}
-	for _, stored := range fetched.Batches {
-		if s.offset >= s.End {
-			break
-		}
-		if stored.Layout > s.Router.Topic.Layout {
-			s.Router.MarkStale()
-		}
-		b := record.Batch(stored.Batch)
-		if len(b) < record.HeaderSize || b.BaseOffset() > s.offset || b.BaseOffset()+int64(b.Count()) <= s.offset {
-			return s.corruptAt(s.offset, "the broker sent a batch that does not hold it")
-		}
-		f.enqueue(s, chunk{batch: b, from: s.offset, appendTime: stored.AppendTime})
-		s.offset = b.BaseOffset() + int64(b.Count())
-	}
-	return nil
-}
-
-// skip moves a stream forward over a gap.
-func (f *Fetcher) skip(s *Stream, next int64, reason brokerapi.GapReason) {
-	f.enqueue(s, chunk{gap: &brokerapi.Gap{FirstOffset: s.offset, NextOffset: next, Reason: reason}})
-	s.offset = next
 }

@@ -8,8 +8,8 @@ import (
 
 	"github.com/quire-mq/quire/client/internal/conn"
 	"github.com/quire-mq/quire/client/internal/errs"
-	"github.com/quire-mq/quire/client/internal/xslices"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/xslices"
 )
 
 // A Position is a place in a partition, of which Locate finds the offset.
@@ -17,6 +17,8 @@ type Position struct {
 	Kind Kind
 	N    int64
 	Time *time.Time
+	// Uncommitted lets the end, or a time, lie behind an open transaction. Otherwise those stop where it begins.
+	Uncommitted bool
 }
 
 // Earliest is the oldest message that a partition holds.
@@ -33,16 +35,20 @@ const (
 )
 
 // Bounds holds the offset of a position in a partition, and the end that the partition had at the time.
-type Bounds struct{ From, End int64 }
+type Bounds struct {
+	From, End int64
+	// uncommittedEnd is the next offset to be written, if an open transaction holds End back.
+	uncommittedEnd int64
+}
 
 // Check fails if the partition does not reach From.
-func (s Bounds) Check(topic string, partition int) error {
-	switch {
-	case s.From < 0:
-		return errs.New(errs.Invalid, "offset %d of topic %q partition %d is negative", s.From, topic, partition)
-	case s.From > s.End:
+func (b Bounds) Check(topic string, partition int) error {
+	switch end := max(b.End, b.uncommittedEnd); {
+	case b.From < 0:
+		return errs.New(errs.Invalid, "offset %d of topic %q partition %d is negative", b.From, topic, partition)
+	case b.From > end:
 		return errs.New(errs.OffsetOutOfRange, "offset %d is past the end of topic %q partition %d, which is %d",
-			s.From, topic, partition, s.End)
+			b.From, topic, partition, end)
 	}
 	return nil
 }
@@ -61,11 +67,11 @@ func Choose(topic string, wanted []int, count int) ([]int, error) {
 	return xslices.Distinct(wanted), nil
 }
 
-// Locate finds a position in each of the given partitions, which must hold it.
+// Locate finds a position in each of the given partitions, and fails if it is past the end of any.
 func Locate(ctx context.Context, c *conn.Client, topic conn.Topic, partitions []int, p Position) ([]Bounds, error) {
 	bounds, err := LocateUnchecked(ctx, c, topic, partitions, p)
-	for i, s := range bounds {
-		if err := s.Check(topic.Name, partitions[i]); err != nil {
+	for i, b := range bounds {
+		if err := b.Check(topic.Name, partitions[i]); err != nil {
 			return nil, err
 		}
 	}
@@ -79,7 +85,7 @@ func LocateUnchecked(
 	if p.N < 0 {
 		return nil, errs.New(errs.Invalid, "offset or count %d is negative", p.N)
 	}
-	found, err := offsets(ctx, c, topic, partitions, p.Time)
+	found, err := offsets(ctx, c, topic, partitions, p)
 	if err != nil {
 		return nil, err
 	}
@@ -87,20 +93,21 @@ func LocateUnchecked(
 		return lastMessages(ctx, c, topic, partitions, found, p.N)
 	}
 	return xslices.Map(found, func(o *brokerapi.Offsets) Bounds {
+		b := Bounds{o.StartOffset, o.EndOffset, o.GetUncommittedEnd()}
 		switch p.Kind {
 		case AtOffset:
-			return Bounds{p.N, o.EndOffset}
+			b.From = p.N
 		case AtTime:
-			return Bounds{o.Offset, o.EndOffset}
+			b.From = o.Offset
 		}
-		return Bounds{o.StartOffset, o.EndOffset}
+		return b
 	}), nil
 }
 
-// LocateEarliest is Locate for Earliest, for a caller that has no use for the ends. The metastore has each start, so a
-// partition that is not being served need hold up no other.
+// LocateEarliest is Locate for Earliest, for a caller that has no use for the ends. If a partition is not being served,
+// its start is taken from the metastore, so that it does not delay the others.
 func LocateEarliest(ctx context.Context, c *conn.Client, topic conn.Topic, partitions []int) ([]Bounds, error) {
-	brief, cancel := context.WithTimeout(ctx, conn.Stall)
+	brief, cancel := context.WithTimeout(ctx, conn.StallTimeout)
 	defer cancel()
 	bounds, err := LocateUnchecked(brief, c, topic, partitions, Earliest)
 	if !errors.Is(err, context.DeadlineExceeded) || ctx.Err() != nil {
@@ -117,7 +124,7 @@ func LocateEarliest(ctx context.Context, c *conn.Client, topic conn.Topic, parti
 	unserved := make(map[int]*Bounds)
 	for _, p := range d.Partitions {
 		if p.Error != nil && conn.TopicFrom(d.Topic).ID == topic.ID {
-			unserved[int(p.ID)] = &Bounds{p.StartOffset, p.EndOffset}
+			unserved[int(p.ID)] = &Bounds{From: p.StartOffset, End: p.EndOffset}
 		}
 	}
 	served := slices.DeleteFunc(slices.Clone(partitions), func(partition int) bool { return unserved[partition] != nil })
@@ -135,18 +142,23 @@ func LocateEarliest(ctx context.Context, c *conn.Client, topic conn.Topic, parti
 // offsets returns the offsets of the given partitions, in order, and searches for an append time if there is one. A
 // retry asks only about the partitions that failed.
 func offsets(
-	ctx context.Context, c *conn.Client, topic conn.Topic, partitions []int, at *time.Time,
+	ctx context.Context, c *conn.Client, topic conn.Topic, partitions []int, p Position,
 ) ([]*brokerapi.Offsets, error) {
-	var millis *int64
-	if at != nil {
+	common := brokerapi.SeekQuery{Topic: topic.Name, TopicID: topic.ID}
+	if p.Time != nil {
 		// Rounding down errs on the side of reading a message rather than missing it.
-		millis = new(at.UnixMilli())
+		common.Time = new(p.Time.UnixMilli())
+	}
+	if p.Uncommitted && p.N == 0 { // The last N messages are committed ones.
+		common.Isolation = brokerapi.Isolation_UNCOMMITTED
 	}
 	found := make([]*brokerapi.Offsets, len(partitions))
 	missing := xslices.Range(len(partitions))
 	return found, c.Call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
 		answers, err := seek(ctx, b, xslices.Map(missing, func(i int) *brokerapi.SeekQuery {
-			return &brokerapi.SeekQuery{Topic: topic.Name, TopicID: topic.ID, Partition: int32(partitions[i]), Time: millis}
+			query := common
+			query.Partition = int32(partitions[i])
+			return &query
 		}))
 		if err != nil {
 			return err
@@ -156,7 +168,8 @@ func offsets(
 			found[missing[i]] = answer
 			if answer.Error != nil {
 				failed = append(failed, missing[i])
-				if errs.Retriable(err) {
+				// The first error that a retry cannot cure is kept, or else the last.
+				if err == nil || errs.Retriable(err) {
 					err = answer.Error
 				}
 			}
@@ -166,8 +179,8 @@ func offsets(
 	})
 }
 
-// lastMessages returns the bounds of partitions' last n messages. Each starts n offsets back unless there is a gap
-// among those, and is then found by bisection.
+// lastMessages returns the bounds of partitions' last n messages. They start n offsets before the end, unless that
+// range has a gap. In that case the start is found by bisection.
 func lastMessages(
 	ctx context.Context, c *conn.Client, topic conn.Topic, partitions []int, found []*brokerapi.Offsets, n int64,
 ) ([]Bounds, error) {
@@ -181,7 +194,7 @@ func lastMessages(
 	var open []*search
 	for i, o := range found {
 		high := max(o.StartOffset, o.EndOffset-n)
-		bounds[i] = Bounds{high, o.EndOffset}
+		bounds[i] = Bounds{From: high, End: o.EndOffset}
 		if n > 0 && high > o.StartOffset {
 			open = append(open, &search{&bounds[i], int32(partitions[i]), o.StartOffset, high, high})
 		}

@@ -15,7 +15,7 @@ var errClosed = errs.New(errs.Closed, "reader is closed")
 // A Reader fetches chosen partitions. Only Close may be called while another of its methods is running.
 type Reader struct {
 	*Fetcher
-	// client has the timeout of ordinary calls.
+	// client is for lookups and seeks. It has the ordinary timeout, whereas Fetcher.Client may have none.
 	client  *conn.Client
 	task    *conn.Task
 	streams map[group.Key]*Stream
@@ -93,15 +93,15 @@ func (r *Reader) Next(ctx context.Context, item *Item) error {
 			return err
 		}
 		if !r.current.empty() {
-			r.Pop(item)
-			return nil
+			if r.Pop(item); !item.IsCompacted() {
+				return nil
+			}
 		}
 		switch loaded, err := r.Load(); {
 		case err != nil:
 			return err
 		case loaded:
-			r.Pop(item)
-			return nil
+			continue
 		case len(r.polls) == 0 && len(r.idle) == 0:
 			return io.EOF
 		}

@@ -57,7 +57,8 @@ func (m *Member) finish() {
 	}
 	m.delivery = delivery{}
 	if m.manual {
-		// This marks no further message. If the user has marked the last one, it marks the gaps delivered since.
+		// Only the user marks messages. If the user has marked the last message, this call moves the mark past any gaps
+		// that were delivered after it.
 		m.mark(h, h.marked)
 	} else {
 		m.mark(h, h.next)
@@ -80,7 +81,7 @@ func (m *Member) redeliver() *Holding {
 	h.next, h.afterMessage = m.delivery.from, min(h.afterMessage, m.delivery.from)
 	m.delivery = delivery{}
 	m.releaseIfDue(h)
-	m.markChanged()
+	m.notifyChanged()
 	return h
 }
 
@@ -119,10 +120,29 @@ func (m *Member) mark(h *Holding, next int64) {
 	}
 }
 
+// Committed notes that a transaction has moved a holding's cursor to an offset.
+func (m *Member) Committed(h *Holding, next int64) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	h.committed = max(h.committed, next)
+	m.mark(h, next)
+}
+
+// Rewind undoes the deliveries that have not been marked. The holding must be read afresh. If release is set, the
+// member gives it back, and so the partition's next grant begins wherever the metastore has the cursor.
+func (m *Member) Rewind(h *Holding, release bool) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	h.next, h.afterMessage = h.marked, h.marked
+	h.revoked = h.revoked || release
+	m.releaseIfDue(h)
+	m.notifyChanged()
+}
+
 // A Status says what the consuming goroutine should do next.
 type Status struct {
-	// Changed is true once after holdings were granted, revoked, paused or resumed. The consumer must then act on Lost,
-	// Gained, Unstarted and Readable, in that order.
+	// Changed is true once after holdings were granted, revoked, paused or resumed, and after an error or a redelivery.
+	// The consumer must then act on Lost, Gained, Unstarted and Readable, in that order.
 	Changed        bool
 	MayHaveExpired bool
 	Outage         Outage
@@ -142,11 +162,11 @@ func (m *Member) Status(now time.Time) Status {
 	return s
 }
 
-// RepeatChange has the next Status report a change, when the consumer has failed to act on the last.
+// RepeatChange makes the next Status report a change, when the consumer has failed to act on the last.
 func (m *Member) RepeatChange() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.markChanged()
+	m.notifyChanged()
 }
 
 // A View is a holding as it stood at one moment.
@@ -192,7 +212,7 @@ func (m *Member) AckLost(views []View) {
 			m.releaseIfDue(v.Holding)
 		}
 	}
-	m.prune()
+	m.pruneAndWake()
 }
 
 // Gained returns the holdings that the user has yet to be told of.
@@ -200,8 +220,8 @@ func (m *Member) Gained() []View {
 	return m.views(func(h *Holding) bool { return h.stage == granted && h.live() && m.held[h.Key] == nil })
 }
 
-// AckGained notes that the user has been told of a holding, and wants it read from an offset. Unless that is the
-// cursor, the holding has yet to be started.
+// AckGained notes that the user has been told of a holding, and wants it read from an offset. If that offset is the
+// group's cursor, reading can begin. Otherwise the holding waits for Start.
 func (m *Member) AckGained(h *Holding, offset int64) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -222,7 +242,7 @@ func (m *Member) Unstarted() []View {
 	return m.views(func(h *Holding) bool { return h.stage == gained && h.live() })
 }
 
-// Start sets a holding's start, and has it committed at once.
+// Start sets a holding's start, and asks for it to be committed now.
 func (m *Member) Start(h *Holding, offset int64) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -238,19 +258,19 @@ func (m *Member) Readable() []View {
 	return m.views(func(h *Holding) bool { return h.stage == started && h.live() && !m.paused[h.Key] })
 }
 
-// Assigned returns the holdings that the member is keeping, paused or not. whole is true once every partition that the
-// plan gives the member has been granted and started.
-func (m *Member) Assigned() (views []View, whole bool) {
+// Assigned returns the holdings that the member is keeping, paused or not. allStarted is true once every partition that
+// the plan gives the member has been granted and started.
+func (m *Member) Assigned() (views []View, allStarted bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	whole = m.stable
+	allStarted = m.stable
 	for _, h := range m.holdings {
 		if h.live() {
 			views = append(views, View{h, h.next, h.committed, h.layout})
-			whole = whole && h.stage == started
+			allStarted = allStarted && h.stage == started
 		}
 	}
-	return views, whole
+	return views, allStarted
 }
 
 // SetPaused pauses or resumes a partition, whether or not it is held.
@@ -265,7 +285,7 @@ func (m *Member) SetPaused(key Key, paused bool) {
 	} else {
 		delete(m.paused, key)
 	}
-	m.markChanged()
+	m.notifyChanged()
 }
 
 // Holds reports whether the user has a partition, and is not about to lose it.
@@ -294,7 +314,8 @@ func (m *Member) SeekDone(h *Holding) bool {
 	return h.seekDone
 }
 
-// Leave makes every holding lost. A gap that was delivered counts as processed, and a message is left unmarked.
+// Leave makes Lost return every holding that the user has. A gap that is being delivered counts as processed, but a
+// message is left unmarked.
 func (m *Member) Leave() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -304,5 +325,5 @@ func (m *Member) Leave() {
 		m.redeliver()
 	}
 	m.leaving = true
-	m.markChanged()
+	m.notifyChanged()
 }

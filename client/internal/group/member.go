@@ -77,18 +77,18 @@ func (h *Holding) live() bool        { return !h.revoked && !h.unlisted && !h.re
 
 // A Member is safe for concurrent use.
 type Member struct {
-	// CommitDue and PlanDue are notified when there is work for Commits and TakePlanRequest.
+	// CommitDue and PlanDue are notified when there is work for BeginCommits and TakePlanRequest.
 	CommitDue, PlanDue wake.Signal
 	wakeConsumer       wake.Signal
 	sessionTimeout     time.Duration
-	// manual is set if only the user marks messages, and so must have the chance to before a partition is released.
+	// manual is set if only the user marks messages, and so must get the chance to mark them before a release.
 	manual bool
 
 	mu      sync.Mutex
 	version int64
 	// stable is set if the member has been granted all that the plan gives it.
 	stable bool
-	// holdings has a holding for each grant in the latest assignment, and the ended holdings that prune has yet to
+	// holdings has a holding for each grant in the latest assignment, and the ended holdings that pruneAndWake has yet to
 	// forget. held has, by partition, the holdings that the user has been told of and has not been told are lost.
 	holdings []*Holding
 	held     map[Key]*Holding
@@ -180,48 +180,48 @@ func (m *Member) Expire() {
 	m.setGrants(nil)
 }
 
-// Fail gives the consuming goroutine an error for good. What has been marked is still committed.
+// Fail records an error that every later Status returns. What has been marked is still committed.
 func (m *Member) Fail(err error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.fatal == nil {
 		m.fatal = err
-		m.markChanged()
+		m.notifyChanged()
 	}
 }
 
-// Warn gives the consuming goroutine an error once.
+// Warn records an error that Status returns only once.
 func (m *Member) Warn(err error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.warning = err
-	m.markChanged()
+	m.notifyChanged()
 }
 
 // setGrants makes the holdings match the grants.
 func (m *Member) setGrants(grants []*brokerapi.Grant) {
-	missing := make(map[int64]*Holding, len(m.holdings))
+	byGrant := make(map[int64]*Holding, len(m.holdings))
 	for _, h := range m.holdings {
-		missing[h.Grant] = h
+		byGrant[h.Grant] = h
 	}
 	for _, g := range grants {
-		h := missing[g.Number]
+		h := byGrant[g.Number]
 		if h == nil || h.unlisted {
 			h = m.addHolding(g)
 		}
-		delete(missing, g.Number)
+		delete(byGrant, g.Number)
 		h.layout = g.Layout
 		h.revoked = h.revoked || g.Revoked
 		m.releaseIfDue(h)
 	}
-	for _, h := range missing {
+	for _, h := range byGrant { // these grants are not in the new list
 		if !h.unlisted {
 			h.unlisted = true
 			close(h.Unlisted)
 		}
 	}
-	m.prune()
-	m.markChanged()
+	m.pruneAndWake()
+	m.notifyChanged()
 }
 
 func (m *Member) addHolding(g *brokerapi.Grant) *Holding {
@@ -229,7 +229,9 @@ func (m *Member) addHolding(g *brokerapi.Grant) *Holding {
 		Key: Key{g.Topic, int(g.Partition)}, TopicID: g.TopicID, Grant: g.Number, Unlisted: make(chan struct{}),
 		next: g.Offset, afterMessage: g.Offset, marked: g.Offset, committed: g.Offset, seekingTo: None,
 	}
-	if old := m.held[h.Key]; old != nil && !old.unlisted && old.seekingTo != None && old.seekingTo == g.Offset {
+	old := m.held[h.Key]
+	answersSeek := old != nil && !old.unlisted && old.seekingTo != None && old.seekingTo == g.Offset
+	if answersSeek {
 		old.stage, old.seekDone = lost, true
 		h.stage = started
 		m.held[h.Key] = h
@@ -238,31 +240,31 @@ func (m *Member) addHolding(g *brokerapi.Grant) *Holding {
 	return h
 }
 
-// prune forgets the holdings that are finished with, and completes the barriers that can be. A member that is leaving
-// keeps all its holdings, for its last barrier to report on.
-func (m *Member) prune() {
+// pruneAndWake forgets the holdings that have ended, and completes the barriers that have nothing left to wait for. A
+// member that is leaving keeps all its holdings, for its last barrier to report on.
+func (m *Member) pruneAndWake() {
 	m.holdings = slices.DeleteFunc(m.holdings, func(h *Holding) bool {
 		return h.unlisted && !h.knownToUser() && !m.needsCommit(h) && !m.leaving
 	})
 	m.commits.barriers = slices.DeleteFunc(m.commits.barriers, (*Barrier).tryComplete)
 }
 
-func (m *Member) markChanged() {
+func (m *Member) notifyChanged() {
 	if !m.changed {
 		m.changed = true
 		m.wakeConsumer.Notify()
 	}
 }
 
-// CommitInterval spaces the commits that nobody waits for. It is short because a group reads past a resize only once
-// the earlier messages are committed.
+// CommitInterval is the time between background commits. It is short because a group reads past a resize only once the
+// earlier messages are committed.
 const CommitInterval = 100 * time.Millisecond
 
 type commitState struct {
 	// dirty is set while there is something to commit, and urgent if that should not wait for the interval.
 	dirty, urgent bool
 	lastSentAt    time.Time
-	// retryCause is why the last commit must be repeated, and denial is the latest refusal of the token.
+	// retryCause is why the last commit must be repeated, and denial is the latest error for a token that was refused.
 	retryCause, denial error
 	barriers           []*Barrier
 }
@@ -286,7 +288,7 @@ const (
 	Refused                  // nothing more can be committed under its grant
 )
 
-// NextCommit says when to call Commits. It reports false if there is no need to.
+// NextCommit says when to call BeginCommits. It reports false if there is no need to.
 func (m *Member) NextCommit() (time.Time, bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -296,8 +298,9 @@ func (m *Member) NextCommit() (time.Time, bool) {
 	return m.commits.lastSentAt.Add(CommitInterval), m.commits.dirty
 }
 
-// Commits returns the newest marks and the releases. Give them back to CommitsAnswered before calling it again.
-func (m *Member) Commits(now time.Time) (commits []Commit) {
+// BeginCommits returns the newest marks and the releases, which are then in flight. Give them back to CommitsAnswered
+// before calling it again.
+func (m *Member) BeginCommits(now time.Time) (commits []Commit) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.commits.dirty, m.commits.urgent, m.commits.lastSentAt = false, false, now
@@ -305,7 +308,8 @@ func (m *Member) Commits(now time.Time) (commits []Commit) {
 		if m.needsCommit(h) {
 			h.committing = true
 			h.releasing = h.releasing || m.releasable(h)
-			// A mark is never past what has been read, or past a start that was checked against the end.
+			// Checked spares the broker from comparing the offset with the partition's end. A mark is never past what
+			// has been read, or past a start that was checked against the end.
 			commits = append(commits, Commit{holding: h, Commit: brokerapi.Commit{
 				TopicID: h.TopicID, Partition: int32(h.Partition), Grant: h.Grant, Offset: h.marked,
 				Release: h.releasing, Checked: true,
@@ -329,12 +333,12 @@ func (m *Member) CommitsAnswered(commits []Commit, retryCause error) {
 		case Refused:
 			h.refused = true
 			m.commits.denial = cmp.Or(commit.Denial, m.commits.denial)
-			m.markChanged()
+			m.notifyChanged()
 		case Unknown:
 			m.commitNow()
 		}
 	}
-	m.prune()
+	m.pruneAndWake()
 }
 
 // CommitErrors returns why commits are being repeated, and why the token was refused one. Either may be nil.
@@ -347,11 +351,12 @@ func (m *Member) CommitErrors() (retryCause, denial error) {
 // needsCommit reports whether a holding has something to commit, and still can. A release is repeated until it is
 // answered, even if the grant is no longer listed, since an earlier attempt at the release may be the reason for that.
 func (m *Member) needsCommit(h *Holding) bool {
-	return !h.released && !h.refused && (h.releasing || !h.unlisted && (h.marked > h.committed || m.releasable(h)))
+	hasUpdate := h.marked > h.committed || m.releasable(h)
+	return !h.released && !h.refused && (h.releasing || !h.unlisted && hasUpdate)
 }
 
-// releasable reports whether a revoked partition can be given back now. None of its messages may be in the user's
-// hands, and with manual commits the user must first have been told of the loss.
+// releasable reports whether a revoked partition can be given back now. The user must not be processing any of its
+// messages, and with manual commits the user must first have been told of the loss.
 func (m *Member) releasable(h *Holding) bool {
 	return h.revoked && m.delivery.holding != h && (!m.manual || !h.knownToUser())
 }
@@ -382,14 +387,14 @@ type target struct {
 	release bool
 }
 
-// Flush has all that is marked committed at once.
+// Flush asks for every mark to be committed now, and returns a barrier to wait on.
 func (m *Member) Flush() *Barrier {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	return m.newBarrier(m.holdings...)
 }
 
-// FlushDelivery marks the message that is being delivered, and has it committed at once.
+// FlushDelivery marks the message that is being delivered, and asks for it to be committed now.
 func (m *Member) FlushDelivery() *Barrier {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -423,7 +428,9 @@ func (m *Member) newBarrier(holdings ...*Holding) *Barrier {
 func (b *Barrier) tryComplete() bool {
 	b.targets = slices.DeleteFunc(b.targets, func(t target) bool {
 		h := t.holding
-		ended := h.released || h.refused || h.unlisted && !h.committing && !h.releasing
+		// The coordinator may stop listing a partition before the answer to its last commit has come.
+		awaitsAnswer := h.committing || h.releasing
+		ended := h.released || h.refused || h.unlisted && !awaitsAnswer
 		if ended && h.committed < t.offset && !h.seekDone {
 			b.Lost = append(b.Lost, h.Key)
 		}

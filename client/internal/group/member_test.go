@@ -61,7 +61,7 @@ func (s *script) deliver(c *group.Holding, next int64) {
 func (s *script) send(want ...commit) (answer func(group.Outcome)) {
 	s.t.Helper()
 	_, due := s.NextCommit()
-	commits := s.Commits(s.now)
+	commits := s.BeginCommits(s.now)
 	var got []commit
 	for _, c := range commits {
 		got = append(got, commit{c.Grant, c.Offset, c.Release})

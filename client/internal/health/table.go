@@ -34,7 +34,7 @@ type rank int
 const (
 	healthy rank = iota
 	slow
-	// suspect is for a partition whose owner has not answered since another failed.
+	// suspect is for a partition whose owner failed for another partition, or was unreachable, and has not worked since.
 	suspect
 	failing
 )
@@ -96,8 +96,8 @@ type Table struct {
 	searching bool
 	// standby is the first partition to have worked, until it stops being healthy and the next to work replaces it.
 	standby int
-	// cursor is the partition last considered for a probe.
-	cursor int
+	// probeTurn is the partition last considered for a probe.
+	probeTurn int
 }
 
 // SetOwners says how many partitions take writes and who owns each. Call it before any other method, and then whenever
@@ -233,15 +233,15 @@ func (t *Table) Probes(now time.Time) (due []int) {
 		due = append(due, standby)
 	}
 	for range t.writable {
-		t.cursor = (t.cursor + 1) % t.writable
-		p := &t.partitions[t.cursor]
-		// One partition is enough to time its owner.
+		t.probeTurn = (t.probeTurn + 1) % t.writable
+		p := &t.partitions[t.probeTurn]
 		rank := p.rank()
-		if now.Before(p.nextProbe) || rank == healthy && !t.searching || rank == slow && now.Before(p.owner.nextProbe) {
+		ownerTimed := rank == slow && now.Before(p.owner.nextProbe) // one partition is enough to time a slow owner
+		if now.Before(p.nextProbe) || rank == healthy && !t.searching || ownerTimed {
 			continue
 		}
 		p.nextProbe, p.owner.nextProbe = now.Add(probeInterval), now.Add(probeInterval)
-		due = append(due, t.cursor)
+		due = append(due, t.probeTurn)
 		if len(due) == probesPerReview {
 			break
 		}

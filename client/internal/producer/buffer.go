@@ -36,7 +36,7 @@ type buffer struct {
 	queues []queue
 	// sticky is the partition that now takes the movable messages.
 	sticky int
-	// used is the total costOf the messages whose callbacks have yet to run. stuck is the part of that total which waits
+	// used sums costOf over the messages whose callbacks have yet to run. stuck is the part of that total which waits
 	// for unhealthy partitions.
 	used, stuck int
 	// blocked is set if a caller has found no room since room was last made.
@@ -81,7 +81,8 @@ func (b *buffer) add(ctx context.Context, layout int32, to Destination, r *recor
 	return true, nil
 }
 
-// awaitRoom admits a message of any size while there is any room, so that small messages cannot starve a large one.
+// awaitRoom waits, with mu released, until the buffer is below its limit. It ignores the new message's size, so that
+// small messages cannot starve a large one.
 func (b *buffer) awaitRoom(ctx context.Context, movable bool) error {
 	for waited := false; ; waited = true {
 		used, room := b.used, b.room
@@ -223,7 +224,7 @@ func (b *buffer) encode(taken *batch) record.Batch {
 		taken.data = slices.Clone(taken.data)
 		return taken.data
 	}
-	data, shared := taken.records.BuildNoCopy(b.cfg.Compress)
+	data, shared := taken.records.BuildNoCopy(b.cfg.Codec)
 	taken.data = data
 	taken.unwritten = new(atomic.Int32)
 	if !shared {
@@ -293,14 +294,14 @@ func (b *buffer) reportLoss(format string, args ...any) {
 func (b *buffer) flush(ctx context.Context) error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	// The buffer cannot tell whose message failed, so no later caller may be told nil.
+	// Once a failure has been reported, no later flush returns nil: the failed message may have been this caller's.
 	earlier := b.flushes.firstFailure
 	f := b.startFlush()
-	for f.left > 0 && ctx.Err() == nil {
+	for f.costLeft > 0 && ctx.Err() == nil {
 		f.done.WaitUnlocked(ctx, &b.mu)
 	}
 	switch {
-	case f.left > 0:
+	case f.costLeft > 0:
 		b.flushes.abandon(f)
 		return errs.WrapUnknown(ctx.Err())
 	case f.failure == nil && earlier != nil:
@@ -310,21 +311,21 @@ func (b *buffer) flush(ctx context.Context) error {
 }
 
 func (b *buffer) startFlush() *flush {
-	f := &flush{last: b.accepted, left: b.used, done: wake.NewSignal(), failure: b.flushes.unreported}
+	f := &flush{last: b.accepted, costLeft: b.used, done: wake.NewSignal(), failure: b.flushes.unreported}
 	b.flushes.unreported = nil
-	if f.left > 0 {
+	if f.costLeft > 0 {
 		b.sealAll()
 		b.flushes.waiting = append(b.flushes.waiting, f)
 	}
 	return f
 }
 
-// A flush waits for the messages that were accepted before it began. No batch holds both those and later ones.
+// A flush waits for the messages that were accepted before it began. No batch mixes them with later messages.
 type flush struct {
-	// last is the number of the last of those messages, and left is the cost of the ones without an outcome.
-	last uint64
-	left int
-	done wake.Signal
+	// last is the number of the last message that it waits for. costLeft is the cost of those yet to finish.
+	last     uint64
+	costLeft int
+	done     wake.Signal
 	// failure is the error that this flush is to report.
 	failure error
 }
@@ -356,12 +357,12 @@ func (fs *flushes) fail(number uint64, err error) {
 func (fs *flushes) advance(finished *batch) {
 	fs.waiting = slices.DeleteFunc(fs.waiting, func(f *flush) bool {
 		if finished.first() <= f.last {
-			f.left -= finished.cost
+			f.costLeft -= finished.cost
 		}
-		if f.left == 0 {
+		if f.costLeft == 0 {
 			f.done.Notify()
 		}
-		return f.left == 0
+		return f.costLeft == 0
 	})
 }
 
@@ -390,7 +391,7 @@ type batch struct {
 	partition int
 	openedAt  time.Time
 	cost      int
-	// partial is set if the batch was taken before it was full.
+	// partial is set if the batch was still open when the sender took it.
 	partial bool
 
 	// The messages are in records until the batch is encoded, and then in data. If data shares its memory with records,
@@ -415,7 +416,10 @@ type batch struct {
 	// inDoubt is set if the movable messages may already be stored in a partition that they have left. Such a batch holds
 	// no other messages.
 	inDoubt bool
-	// duplicated is set once they have been copied to another partition, which has their callbacks and their cost.
+	// mayHaveBeenRead is set if the messages may have been stored under a layout that a restore has undone. Consumers
+	// may have seen them there, so a failure has an unknown outcome.
+	mayHaveBeenRead bool
+	// duplicated is set once the movable messages have been copied elsewhere. The copies take their callbacks and cost.
 	duplicated bool
 
 	// offset and err are the outcome.
@@ -431,7 +435,7 @@ type messageInfo struct {
 	done   Callback
 }
 
-// A message has been taken out of one batch to be put in another.
+// A message is a record and its messageInfo, unpacked from one batch to be put in another.
 type message struct {
 	record.Record
 	messageInfo
@@ -441,6 +445,14 @@ type message struct {
 func (b *batch) first() uint64    { return b.numbers[0] }
 func (b *batch) last() uint64     { return b.numbers[len(b.numbers)-1] }
 func (b *batch) hasMovable() bool { return b.movable > 0 }
+
+// failure returns the error for messages of the batch that fail, although their last attempts stored nothing.
+func (b *batch) failure(cause error) error {
+	if b.inDoubt || b.mayHaveBeenRead {
+		return errs.WrapUnknown(cause)
+	}
+	return errs.WrapNotStored(cause)
+}
 
 func (b *batch) add(r *record.Record, info *messageInfo, cost int) {
 	if info.to.Pinned {
@@ -462,7 +474,7 @@ func (b *batch) track(info *messageInfo, cost int) {
 // decode yields the records of a batch that is in no queue.
 func (b *batch) decode() iter.Seq2[record.Record, error] {
 	if b.data == nil {
-		return b.records.Build(false).Records()
+		return b.records.Build(record.Uncompressed).Records()
 	}
 	return b.data.Records()
 }
@@ -491,7 +503,7 @@ func (b *batch) unpack() (messages []message, err error) {
 }
 
 // split copies the movable messages with numbers above after to one batch, and the rest to another. Either is nil if it
-// would be empty. A batch that cannot be decoded is itself the rest, and its broker will say what is wrong.
+// would be empty. If b cannot be decoded, it is returned whole as rest, and the broker will refuse it with the reason.
 func (b *batch) split(after uint64) (moving, rest *batch) {
 	messages, err := b.unpack()
 	if err != nil {
@@ -505,7 +517,7 @@ func (b *batch) split(after uint64) (moving, rest *batch) {
 		if *part == nil {
 			*part = &batch{
 				partition: b.partition, openedAt: b.openedAt, movedAt: b.movedAt, inDoubt: b.inDoubt,
-				records: new(record.Builder),
+				mayHaveBeenRead: b.mayHaveBeenRead, records: new(record.Builder),
 			}
 		}
 		(*part).add(&m.Record, &m.messageInfo, costOf(&m.Record))
@@ -519,7 +531,7 @@ type queue struct {
 	open   *batch
 	// cost and movable are summed over the sealed batches.
 	cost, movable int
-	// avoided sends new movable messages to other partitions.
+	// avoided is set while new movable messages should go to other partitions.
 	avoided atomic.Bool
 }
 

@@ -150,7 +150,7 @@ func (r *rerouting) failOver(partition int) {
 }
 
 func (r *rerouting) beginFlush() {
-	if f := r.startFlush(); f.left > 0 {
+	if f := r.startFlush(); f.costLeft > 0 {
 		r.awaited[f] = len(r.messages)
 	}
 }

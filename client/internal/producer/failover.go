@@ -16,22 +16,19 @@ import (
 // and acts on it in three ways:
 //
 //   - New movable messages avoid the partitions that are failing or slow.
-//   - Those that wait for an unhealthy partition move to a fallback, which is known to work.
+//   - Movable messages that wait for an unhealthy partition move to a fallback, a partition that is known to work.
 //   - Partitions that get no messages are probed, so that no message is put at risk to learn whether they work.
 //
 // Unless duplicates are allowed, a message moves only to a partition that has been sent no later one. The health table
-// names one working partition as the standby. To keep it free of later messages, the sender holds back its batches
-// while earlier movable messages wait for a partition that is untried or unhealthy. While there is no standby, it does
-// so for every partition.
-
-// maxHoldBack is how long a batch of movable messages may hold back later batches.
-const maxHoldBack = 2 * time.Second
+// names one working partition as the standby. The sender holds back the standby's batches while earlier movable
+// messages wait for a partition that is untried or unhealthy, so that those messages can still move to the standby.
+// While there is no standby, every partition's batches are held back in this way.
 
 type failoverState struct {
 	health health.Table
-	// probeBatch can never be stored: it has a producer id of its own, and a partition takes only sequence 0 from a new
-	// producer. The owner says so only once a quorum of bookies has confirmed that it is still the owner, so the refusal
-	// tests and times the whole path of a write.
+	// probeBatch can never be stored: it has sequence 1 under an unused producer id, and a new producer must start at
+	// sequence 0. The owner refuses it only once a quorum of bookies has confirmed that it is still the owner, so the
+	// refusal tests and times the whole path of a write.
 	probeBatch record.Batch
 
 	// The remaining fields are reset at each step of the sender. accepted is the number of the latest message that was in
@@ -50,12 +47,12 @@ type pendingMove struct {
 func newFailoverState(cfg Config, probeID int64) failoverState {
 	var builder record.Builder
 	builder.Add(record.Record{})
-	f := failoverState{probeBatch: builder.Build(false)}
+	f := failoverState{probeBatch: builder.Build(record.Uncompressed)}
 	f.probeBatch.SetProducer(probeID, 1)
-	// A move that can duplicate messages waits out brief trouble. Any other costs nothing, and the sooner it comes, the
-	// fewer partitions have taken later messages.
+	// A move that can duplicate messages is delayed, in case the trouble is brief. Any other move is made at once: it
+	// costs nothing, and a partition can no longer be the fallback once it has taken later messages.
 	if cfg.AllowDuplicates {
-		f.health.MoveDelay = conn.Tick
+		f.health.MoveDelay = conn.CheckInterval
 	}
 	return f
 }
@@ -65,8 +62,8 @@ func (s *sender) updateOwners() {
 	s.failover.health.SetOwners(s.layout.topic.Partitions, ownerOf)
 }
 
-// reviewHealth tells the buffer which partitions to avoid, and sends the probes that are due. A producer that has no
-// choice of partitions is spared the work, and an idle one the probes.
+// reviewHealth tells the buffer which partitions to avoid, and sends the probes that are due. It does nothing if the
+// producer has no choice of partitions, and sends no probes if the producer is idle.
 func (s *sender) reviewHealth(now time.Time) {
 	table := &s.failover.health
 	if !table.Due(now) || !s.buffer.sawMovable.Load() || len(s.partitions) == 1 {
@@ -128,7 +125,8 @@ func (s *sender) probe(p *partitionState, sentAt time.Time) {
 	})
 }
 
-// failOver moves what it can out of an unhealthy partition, and reports whether to hold back those left to move.
+// failOver moves what it can out of an unhealthy partition, and reports whether the partition's queued messages should
+// stay in the buffer, to wait for a fallback.
 func (s *sender) failOver(p *partitionState, now time.Time) (held bool) {
 	table := &s.failover.health
 	if !table.Unhealthy(p.Partition) || s.resizing() {
@@ -155,7 +153,7 @@ func (s *sender) failOver(p *partitionState, now time.Time) (held bool) {
 	}
 
 	withdrawn := p.window.Withdraw(mayMove)
-	if s.cfg.AllowDuplicates && now.Sub(p.progressAt) > conn.Stall {
+	if s.cfg.AllowDuplicates && now.Sub(p.progressAt) > conn.StallTimeout {
 		s.duplicate(p, fallback, mayMove, now)
 	}
 	if queued || len(withdrawn) > 0 {
@@ -235,9 +233,10 @@ func (s *sender) mustHoldBack(b *batch, now time.Time) bool {
 	return other >= 0 && f.pending[other].number <= b.last()
 }
 
-// listPendingMoves leaves out the messages with numbers up to after, which could no longer move anyway.
+// listPendingMoves returns, oldest first, a pendingMove for each untried or unhealthy partition that has one. It
+// ignores messages with numbers up to after, which can no longer move.
 func (s *sender) listPendingMoves(after uint64, now time.Time) (pending []pendingMove) {
-	mayMove := func(b *batch) bool { return b.lastMovable > after && now.Sub(b.openedAt) < maxHoldBack }
+	mayMove := func(b *batch) bool { return b.lastMovable > after && now.Sub(b.openedAt) < s.client.MaxHoldBack }
 	for _, p := range s.active {
 		if !s.failover.health.Untried(p.Partition) && !s.failover.health.Unhealthy(p.Partition) {
 			continue
@@ -255,15 +254,16 @@ func (s *sender) listPendingMoves(after uint64, now time.Time) (pending []pendin
 }
 
 // move moves the movable messages of a partition's queued batches to another, if their numbers are above after. It
-// reports whether anything is left, which keeps its order.
+// reports whether any messages stay behind. They keep their order.
 func (b *buffer) move(from, to int, after uint64, mayMove func(*batch) bool, now time.Time) (left bool) {
 	// Messages that come while a batch is being split wait behind what is put back.
 	var staying, leaving []*batch
-	for _, rest := range b.takeAll(from) {
-		var moving *batch
-		if mayMove(rest) {
-			moving, rest = rest.split(after)
+	for _, taken := range b.takeAll(from) {
+		if !mayMove(taken) {
+			staying = append(staying, taken)
+			continue
 		}
+		moving, rest := taken.split(after)
 		if moving != nil {
 			leaving = append(leaving, moving)
 		}

@@ -7,6 +7,9 @@
 // The invariants: a partition stores messages in the order in which they were accepted; a message is reported as not
 // stored only if no attempt has stored it or ever can; each callback runs once; and a flush returns nil only if every
 // message before it was stored.
+//
+// A transactional producer takes its id from each transaction in turn, and never another. Its first failure closes it,
+// because that transaction must abort.
 package producer
 
 import (
@@ -26,10 +29,12 @@ var errClosed = errs.New(errs.Closed, "producer is closed")
 // Config is client.ProducerConfig, checked and with its defaults filled in.
 type Config struct {
 	Acks                    brokerapi.Acks
-	Compress                bool
+	Codec                   record.Codec
 	BatchBytes, BufferBytes int
 	Linger                  time.Duration
 	AllowDuplicates         bool
+	// Transactional is set if every message is in a transaction, which SetTransaction names.
+	Transactional bool
 	// Repartition, if set, chooses a queued message's partition again after a resize.
 	Repartition func(r record.Record, partitions int) int
 }
@@ -84,13 +89,18 @@ func New(ctx context.Context, c *conn.Client, topic string, cfg Config) (*Produc
 // Topic returns the topic that messages are now routed by.
 func (p *Producer) Topic() *conn.Topic { return p.buffer.topic.Load() }
 
+// SetTransaction puts later messages in a transaction. Every message of the one before it must have its outcome.
+func (p *Producer) SetTransaction(t *brokerapi.Transactor) { p.sender.transaction.Store(t) }
+
 // Send copies a record into the buffer. partitioner may be nil. Otherwise it is given the number of partitions, and
-// returns the record's. After an error the record is not stored, and done is not called.
+// returns the record's partition. After an error the record is not stored, and done is not called.
 func (p *Producer) Send(
 	ctx context.Context, r *record.Record, to Destination, partitioner func(int) int, done Callback,
 ) error {
 	topic := p.Topic()
-	if r.Check(int(topic.Settings.MaxMessageBytes)) != nil || to.Pinned && to.Partition >= topic.Partitions {
+	unknownPartition := to.Pinned && to.Partition >= topic.Partitions
+	refused := lacksKey(r, topic) || p.needsSynced(topic)
+	if r.Check(int(topic.Settings.MaxMessageBytes)) != nil || unknownPartition || refused {
 		if err := p.recheck(ctx, r); err != nil {
 			return errs.WrapNotStored(err)
 		}
@@ -109,7 +119,15 @@ func (p *Producer) Send(
 	return nil
 }
 
-// recheck handles a record that is too large for the topic, or is for a partition that the topic lacks, as far as the
+func lacksKey(r *record.Record, topic *conn.Topic) bool {
+	return r.Key == nil && topic.Settings.GetCompact()
+}
+
+func (p *Producer) needsSynced(topic *conn.Topic) bool {
+	return p.buffer.cfg.Transactional && topic.Settings.GetDurability() == brokerapi.Durability_BUFFERED
+}
+
+// recheck handles a record that the topic would refuse, or that is for a partition that the topic lacks, as far as the
 // producer knows. It looks the topic up again, and returns an error if the record is still too large, or is invalid.
 func (p *Producer) recheck(ctx context.Context, r *record.Record) (err error) {
 	topic := *p.Topic()
@@ -123,11 +141,16 @@ func (p *Producer) recheck(ctx context.Context, r *record.Record) (err error) {
 		return errs.New(errs.Invalid, "%v", err)
 	case err != nil:
 		return errs.New(errs.TooLarge, "%v in topic %q", err, topic.Name)
+	case lacksKey(r, &topic):
+		return errs.New(errs.Invalid, "topic %q is compacted, so every message needs a key", topic.Name)
+	case p.needsSynced(&topic):
+		return errs.New(errs.Invalid, "topic %q is buffered, and only a synced topic can be written in a transaction",
+			topic.Name)
 	}
 	return nil
 }
 
-// refreshTopic looks the topic up, and returns it once the sender has reached its layout.
+// refreshTopic looks the topic up, and returns it once the sender routes by its layout or a later one.
 func (p *Producer) refreshTopic(ctx context.Context) (conn.Topic, error) {
 	if err := p.buffer.closeReason(); err != nil {
 		return conn.Topic{}, err
@@ -151,6 +174,9 @@ func (p *Producer) refreshTopic(ctx context.Context) (conn.Topic, error) {
 
 // Flush waits for the callbacks of all the messages accepted so far.
 func (p *Producer) Flush(ctx context.Context) error { return p.buffer.flush(ctx) }
+
+// Stop fails the messages that have no outcome yet, and returns once their callbacks have run.
+func (p *Producer) Stop() { p.task.Stop() }
 
 // Close refuses further messages, flushes, and fails what is left when ctx ends.
 func (p *Producer) Close(ctx context.Context) error {

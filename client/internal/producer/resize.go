@@ -11,19 +11,19 @@ import (
 
 // A producer has batches of only one layout on their way, and follows a resize in three steps:
 //
-//  1. Its router learns of the new layout. WRONG_LAYOUT brings that about as any failure does: the partition retries,
-//     asks for routes, and in the end times out.
+//  1. Its router learns of the new layout. A WRONG_LAYOUT refusal needs no special case: as after any failure, the
+//     partition asks for a fresh route, and retries until it times out.
 //  2. Windows take no more from the buffer. Each goes on sending what it has, by the old layout, until that is stored
 //     or certainly not, and gives the rest back.
 //  3. Once every window is empty, the buffer routes all that it holds by the latest layout, however many have come.
 //
-// So whatever a key has stored by one layout was accepted before all that it stores by a later one. A restore that
-// undoes a resize is followed in the same way.
+// So a key's messages that are stored under one layout were all accepted before those stored under a later layout. A
+// restore that undoes a resize is followed in the same way.
 
 // A layoutState is the layout that the sender is sending by. It lags the router's during a resize.
 type layoutState struct {
 	topic conn.Topic
-	// era is the router's, as of the last time that the two had the same layout.
+	// era is the era that the router had when it and the sender last had the same layout.
 	era int64
 	// acknowledged is set once a batch of this layout has been acknowledged.
 	acknowledged bool
@@ -48,10 +48,18 @@ func (s *sender) resizing() bool {
 	return s.router.Topic.Layout != s.layout.topic.Layout || s.router.Topic.Partitions != s.layout.topic.Partitions
 }
 
-// recall gives a window's batches back to the buffer if none can be stored, and reports whether it is then empty.
+// layoutUndone reports, during a resize, whether a restore has undone the layout of a partition's batches.
+func (s *sender) layoutUndone(p *partitionState) bool {
+	return s.router.Topic.Layout <= s.layout.topic.Layout || p.Partition >= s.router.Existing
+}
+
+// recall gives a window's batches back to the buffer if none can be stored, and reports whether the window is empty.
 func (s *sender) recall(p *partitionState) bool {
-	if s.router.Topic.Layout <= s.layout.topic.Layout || p.Partition >= s.router.Existing {
-		// A restore has undone the layout, and serves none of its ledgers.
+	if s.layoutUndone(p) {
+		// The restored topic serves none of that layout's ledgers.
+		for b := range p.window.Payloads() {
+			b.mayHaveBeenRead = b.mayHaveBeenRead || p.window.MayBeStored()
+		}
 		p.window.MarkNeverStored()
 	}
 	if recalled := p.window.Recall(); len(recalled) > 0 {
@@ -89,9 +97,9 @@ func (s *sender) changeLayout(topic conn.Topic) {
 	}
 	// A removed partition may forget its producers once it is emptied, and a sequence carried on from before would then
 	// look like loss. Any partition may have been removed by a layout that this producer never saw.
-	skipped := restored || topic.Layout > s.layout.topic.Layout+1
+	missedLayout := restored || topic.Layout > s.layout.topic.Layout+1
 	for _, p := range s.partitions {
-		if p != nil && (skipped || p.Partition >= topic.Partitions) {
+		if p != nil && (missedLayout || p.Partition >= topic.Partitions) {
 			p.window.RequireNewID()
 		}
 	}
@@ -127,7 +135,7 @@ func (b *buffer) newPartition(topic *conn.Topic, m *message) (int, error) {
 		return 0, errs.New(errs.Invalid, "partition %d of topic %q has been removed: its partitions are now 0 to %d",
 			m.from.partition, topic.Name, topic.Partitions-1)
 	case m.to.Partition == anyPartition && !removed:
-		// Any other partition may have stored a later message.
+		// It stays where it is, because any other partition may have stored a later message.
 		return m.from.partition, nil
 	}
 	var partitioner func(int) int
@@ -150,7 +158,7 @@ func (b *buffer) repack(old []*batch, partitionOf func(*message) (int, error)) (
 				continue
 			}
 		}
-		// The batch stays whole, so that no other message shares its doubt or its damage.
+		// A batch that is in doubt, or cannot be decoded, stays whole, so that no other message shares its outcome.
 		from.partition %= b.topic.Load().Partitions
 		b.queues[from.partition].push(from)
 		b.changed.Post(from.partition)
@@ -170,9 +178,10 @@ func (b *buffer) repack(old []*batch, partitionOf func(*message) (int, error)) (
 		if err == nil {
 			into := b.put(partition, &m.Record, &m.messageInfo, cost)
 			into.movedAt = cmp.Or(into.movedAt, m.from.movedAt)
+			into.mayHaveBeenRead = into.mayHaveBeenRead || m.from.mayHaveBeenRead
 			continue
 		}
-		err = errs.WrapNotStored(err)
+		err = m.from.failure(err)
 		if failing == nil || failing.partition != m.from.partition || failing.err.Error() != err.Error() {
 			failing = &batch{partition: m.from.partition, offset: -1, err: err}
 			failed = append(failed, failing)

@@ -3,6 +3,7 @@ package producer
 import (
 	"cmp"
 	"context"
+	"errors"
 	"math"
 	"slices"
 	"sync"
@@ -17,10 +18,12 @@ import (
 	"github.com/quire-mq/quire/internal/wake"
 )
 
+var errTransactionFailed = errors.New("an earlier message of the transaction has failed")
+
 // timeoutGrace returns how long an attempt in flight may delay a timeout. Its answer can make an unknown outcome
-// certain, and a busy broker may take as long as conn.Stall to give it.
+// certain, and a busy broker may take as long as conn.StallTimeout to give it.
 func timeoutGrace(timeout time.Duration) time.Duration {
-	return min(max(timeout/2, 250*time.Millisecond), conn.Stall)
+	return min(max(timeout/2, 250*time.Millisecond), conn.StallTimeout)
 }
 
 // A sender moves batches from the buffer to the brokers. All of its state belongs to the goroutine in run.
@@ -41,6 +44,10 @@ type sender struct {
 	id       producerID
 	layout   layoutState
 	failover failoverState
+
+	// transaction is stored by the caller before it adds the transaction's first message to the buffer. So the sender
+	// loads it after it has taken batches. It is nil unless the producer is transactional.
+	transaction atomic.Pointer[brokerapi.Transactor]
 }
 
 // A producerID is the newest id. Every partition that needs a new id takes this one, which is safe because each
@@ -59,8 +66,8 @@ type partitionState struct {
 	active bool
 	// via is the path of the attempts in flight.
 	via conn.Path
-	// progressAt is when the window began its present wait for an acknowledgement, and the timeout counts from it.
-	// heardAt is when it began to wait for an answer of any kind, and a stall counts from it.
+	// progressAt is when the window began its present wait for an acknowledgement, and the timeout counts from it. heardAt
+	// is when it began to wait for any answer. A wait of over conn.StallTimeout is a stall.
 	progressAt, heardAt time.Time
 
 	// lastCompleted is the messageInfo.number of the latest message that left the window as stored or possibly stored.
@@ -78,9 +85,11 @@ func newSender(ctx context.Context, c *conn.Client, topic string, cfg Config) (*
 	if err != nil {
 		return nil, err
 	}
-	id, err := issueID(ctx, c, 0)
-	if err != nil {
-		return nil, err
+	var id int64
+	if !cfg.Transactional {
+		if id, err = issueID(ctx, c, 0); err != nil {
+			return nil, err
+		}
 	}
 	probeID, err := issueID(ctx, c, 0)
 	if err != nil {
@@ -115,7 +124,7 @@ func (s *sender) run(ctx context.Context) {
 		if len(s.active) > 0 || s.router.Stale() {
 			s.loop.Wait(ctx)
 		} else {
-			s.loop.Wake.Wait(ctx)
+			s.loop.Wake.Wait(ctx) // An idle producer needs no timer, and sleeps until it is woken.
 		}
 		if ctx.Err() != nil {
 			break
@@ -149,7 +158,7 @@ func (s *sender) step(ctx context.Context) {
 		}
 	}
 	if hadEvents || !now.Before(s.loop.Due) || s.resizing() {
-		s.loop.Due = now.Add(conn.Tick)
+		s.loop.Due = now.Add(conn.CheckInterval)
 		for _, p := range s.active {
 			p.active = s.advance(ctx, p, now)
 		}
@@ -193,9 +202,12 @@ func (s *sender) partition(partition int) *partitionState {
 // advance sends what a partition may send now, and reports whether it has more to do.
 func (s *sender) advance(ctx context.Context, p *partitionState, now time.Time) bool {
 	if s.router.Err != nil {
-		return s.failAfterGrace(p, s.router.Err, conn.Stall, now)
+		return s.failAfterGrace(p, s.router.Err, conn.StallTimeout, now)
 	}
 	if s.resizing() {
+		if s.layoutUndone(p) && p.awaitsAnswer(conn.StallTimeout, now) {
+			return true
+		}
 		if emptied := s.recall(p); emptied {
 			return false
 		}
@@ -206,7 +218,7 @@ func (s *sender) advance(ctx context.Context, p *partitionState, now time.Time) 
 		return s.failAfterGrace(p, errs.TimedOut(s.client.Timeout, cause), timeoutGrace(s.client.Timeout), now)
 	}
 	ready := s.choosePath(p, now)
-	held := s.failOver(p, now)
+	keepInBuffer := s.failOver(p, now)
 	if !ready {
 		return true
 	}
@@ -215,18 +227,27 @@ func (s *sender) advance(ctx context.Context, p *partitionState, now time.Time) 
 	if p.window.Empty() && now.Sub(p.progressAt) > s.client.ProducerIdle {
 		p.window.RequireNewID()
 	}
-	// Batches stay in the buffer while failOver holds them there. During a resize they stay there too, but wait for the
-	// new layout and not for this partition.
-	waiting := held
-	if !held && !s.resizing() {
-		waiting = s.fillWindow(p, now)
+	// The partition stays active while it has batches in the buffer. During a resize it need not, since the new layout
+	// will route those batches again.
+	stayActive := keepInBuffer
+	if !keepInBuffer && !s.resizing() {
+		stayActive = s.fillWindow(p, now)
 	}
-	if held {
+	if keepInBuffer {
 		p.heldSince = cmp.Or(p.heldSince, now)
 	} else {
 		p.heldSince = time.Time{}
 	}
+	var transactionalID string
+	if t := s.transaction.Load(); t != nil {
+		p.window.SetTransaction(t.Producer, t.Epoch)
+		transactionalID = t.ID
+	}
 	if floor, needed := p.window.NeedsID(); needed {
+		if s.cfg.Transactional {
+			s.failAll(p, errTransactionFailed)
+			return false
+		}
 		if s.id.value <= floor || now.Sub(s.id.issuedAt) > s.client.ProducerIdle {
 			s.renewID(ctx, max(floor, s.id.value))
 			return true
@@ -237,16 +258,16 @@ func (s *sender) advance(ctx context.Context, p *partitionState, now time.Time) 
 		p.heardAt = now
 	}
 	for attempt, ok := p.window.Next(); ok; attempt, ok = p.window.Next() {
-		s.requests.add(p, attempt)
+		s.requests.add(p, attempt, transactionalID)
 	}
-	return waiting || !p.window.Empty()
+	return stayActive || !p.window.Empty()
 }
 
 // allowForRateLimit keeps a partition from timing out while its broker may be delaying it for the token's rate limit,
 // which can take any time. A broker that answers probes will answer the partition too, if only to refuse it, and
 // refusals time out as usual.
 func (s *sender) allowForRateLimit(p *partitionState, now time.Time) {
-	if !s.router.RateLimited || !p.window.InFlight() || now.Sub(p.heardAt) < conn.Tick {
+	if !s.router.RateLimited || !p.window.InFlight() || now.Sub(p.heardAt) < conn.CheckInterval {
 		return
 	}
 	s.client.Probe(p.via.Addr, now)
@@ -263,7 +284,7 @@ func (s *sender) choosePath(p *partitionState, now time.Time) bool {
 	if p.ResetIfMoved() {
 		p.window.NewRound()
 	}
-	stalled := p.window.InFlight() && now.Sub(p.heardAt) > conn.Stall
+	stalled := p.window.InFlight() && now.Sub(p.heardAt) > conn.StallTimeout
 	if stalled {
 		s.client.Probe(p.via.Addr, now)
 		s.router.MarkStale()
@@ -293,19 +314,19 @@ func (s *sender) choosePath(p *partitionState, now time.Time) bool {
 func (s *sender) fillWindow(p *partitionState, now time.Time) bool {
 	// take calls mayGoPartial only for a batch that is not yet full. Such a batch is the last in its queue, so the
 	// loop ends once one has been taken.
-	partial := false
+	tookOpenBatch := false
 	mayGoPartial := func(openedAt time.Time) bool {
 		readyAt := s.requests.busyUntil(p.via.Addr)
 		if lingered := openedAt.Add(s.cfg.Linger); s.cfg.Linger > 0 && lingered.After(readyAt) {
 			readyAt = lingered
 		}
-		partial = !now.Before(readyAt)
-		if !partial {
+		tookOpenBatch = !now.Before(readyAt)
+		if !tookOpenBatch {
 			s.loop.WakeBy(readyAt)
 		}
-		return partial
+		return tookOpenBatch
 	}
-	for !partial && !p.window.Full() {
+	for !tookOpenBatch && !p.window.Full() {
 		b, waiting := s.buffer.take(p.Partition, mayGoPartial)
 		if b == nil {
 			return waiting
@@ -406,12 +427,12 @@ func (s *sender) handleFailure(part part, via conn.Path, err error, now time.Tim
 	switch {
 	case errs.HasCode(err, brokerapi.ErrorCode_OVER_RATE):
 		// The partition is healthy, and the wait does not count towards the timeout.
-		p.Cause, p.RetryAt = nil, now.Add(conn.Stall)
+		p.Cause, p.RetryAt = nil, now.Add(conn.StallTimeout)
 		p.progressAt = p.RetryAt
 	case p.Permanent(err):
 		s.router.MarkStale() // the topic's size limit may have been lowered
 		s.failAll(p, f.Err)
-	case s.client.TLSMismatch(err):
+	case s.client.TLSMismatch(err), s.cfg.Transactional && errs.EndsTransaction(err):
 		s.failAll(p, f.Err)
 	case !p.window.Empty():
 		p.Cause, p.RetryAt = f.Err, now.Add(max(p.Backoff.Next(), s.router.MinPause()))
@@ -419,7 +440,7 @@ func (s *sender) handleFailure(part part, via conn.Path, err error, now time.Tim
 	if errs.HasCode(err, brokerapi.ErrorCode_OUT_OF_SEQUENCE) {
 		// Every earlier batch was acknowledged. So if the partition expects an earlier sequence, it has lost messages.
 		// Sequences wrap around, and a difference in the upper half of their range means that it expects a later one.
-		lost := record.NextSequence(part.attempt.Data.Sequence(), -refusal.ExpectedSequence)
+		lost := (part.attempt.Data.Sequence() - refusal.ExpectedSequence) & math.MaxInt32
 		if 0 < lost && lost < math.MaxInt32/2 {
 			s.buffer.reportLoss("topic %q partition %d may have lost up to %d acknowledged messages",
 				s.router.Topic.Name, p.Partition, lost)
@@ -437,18 +458,26 @@ func (s *sender) complete(b *batch, result sequence.Result) {
 	switch {
 	case result.Outcome == sequence.Stored:
 		b.offset = result.Offset
-	case result.Outcome == sequence.Unknown || b.inDoubt:
+	case s.cfg.Transactional:
+		// Whatever has become of the batch, its transaction aborts, and nobody will read it.
+		b.offset, b.err = -1, errs.WrapNotStored(result.Err)
+		s.buffer.close(result.Err)
+	case result.Outcome == sequence.Unknown:
 		b.offset, b.err = -1, errs.WrapUnknown(result.Err)
 	default:
-		b.offset, b.err = -1, errs.WrapNotStored(result.Err)
+		b.offset, b.err = -1, b.failure(result.Err)
 	}
 	s.completed.Post(b)
 }
 
-// failAfterGrace is failAll, unless an attempt is in flight whose answer may still come in time to make its outcome
-// certain. It reports whether it is waiting for that.
+// awaitsAnswer reports whether an attempt is in flight whose answer may still come in time to make its outcome certain.
+func (p *partitionState) awaitsAnswer(grace time.Duration, now time.Time) bool {
+	return p.window.InFlight() && now.Sub(p.heardAt) < grace
+}
+
+// failAfterGrace is failAll, unless the partition awaits an answer. It reports whether it does.
 func (s *sender) failAfterGrace(p *partitionState, reason error, grace time.Duration, now time.Time) bool {
-	if p.window.InFlight() && now.Sub(p.heardAt) < grace {
+	if p.awaitsAnswer(grace, now) {
 		return true
 	}
 	s.failAll(p, reason)
@@ -457,7 +486,7 @@ func (s *sender) failAfterGrace(p *partitionState, reason error, grace time.Dura
 
 // failAll fails all of a partition's messages, since storing only the later ones would break their order.
 func (s *sender) failAll(p *partitionState, reason error) {
-	// The queue is taken first, so that a message sent in answer to a failure does not fail with it.
+	// The queue is emptied before any callback can run, so that a message sent in response to this failure is kept.
 	queued := s.buffer.takeAll(p.Partition)
 	if !p.window.Empty() {
 		p.window.FailAll(reason)
@@ -468,15 +497,15 @@ func (s *sender) failAll(p *partitionState, reason error) {
 }
 
 const (
-	// requestBytes is where a request is cut, unless it is one larger batch. It is far inside the limits on a frame.
+	// requestBytes bounds a request, except that a larger batch goes alone. It is far below the limit on a frame.
 	requestBytes = 1 << 20
 	// partOverhead bounds what a batch adds to a request beside its topic's name.
 	partOverhead = 64
 
-	// Partial batches wait while their broker has this many requests with partial batches to answer. That is what makes
-	// batches grow with the load.
+	// A batch that is still open waits while its broker has this many unanswered requests with partial batches. That is
+	// what makes batches grow with the load.
 	maxPartialRequests = 3
-	// A request stops counting after this long, so that a failing partition does not hold up its neighbours.
+	// A request this old no longer counts towards maxPartialRequests, so that a failing partition holds up no others.
 	partialRequestAge = 100 * time.Millisecond
 )
 
@@ -521,9 +550,9 @@ type part struct {
 }
 
 // add puts an attempt in a request along its partition's path.
-func (q *requests) add(p *partitionState, a sequence.Attempt[*batch]) {
+func (q *requests) add(p *partitionState, a sequence.Attempt[*batch], transactionalID string) {
 	key := packingKey{p.via, p.Cause != nil}
-	size := len(a.Data) + len(q.topic.Name) + partOverhead + 8*len(a.Replaces)
+	size := len(a.Data) + len(q.topic.Name) + len(transactionalID) + partOverhead + 8*len(a.Replaces)
 	r := q.packing[key]
 	if r != nil && r.size+size > requestBytes {
 		q.send(r)
@@ -538,7 +567,7 @@ func (q *requests) add(p *partitionState, a sequence.Attempt[*batch]) {
 	a.Payload.unwritten.Add(1)
 	r.parts = append(r.parts, part{p, a, a.Payload.unwritten})
 	labelled := q.partitionBatch(p.Partition, a.Data)
-	labelled.InDoubt, labelled.Replaces = a.InDoubt, a.Replaces
+	labelled.InDoubt, labelled.Replaces, labelled.TransactionalID = a.InDoubt, a.Replaces, transactionalID
 	r.args.Batches = append(r.args.Batches, labelled)
 }
 

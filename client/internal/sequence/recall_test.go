@@ -124,7 +124,7 @@ func TestRecallingOnAnyNetworkStoresEachBatchOnceAndInOrder(t *testing.T) {
 			} else if next < batches && !w.Full() {
 				var b record.Builder
 				b.Add(record.Record{})
-				w.Add(b.Build(false), routed{next, routedBy})
+				w.Add(b.Build(record.Uncompressed), routed{next, routedBy})
 				next++
 			}
 			for a, ok := w.Next(); ok; a, ok = w.Next() {

@@ -15,7 +15,7 @@ func TestARefusalForGoodSaysNothingOfALaterAttempt(t *testing.T) {
 			w := NewWindow(1, func(_ int, r Result) { outcomes = append(outcomes, r.Outcome) })
 			var builder record.Builder
 			builder.Add(record.Record{})
-			w.Add(builder.Build(false), 0)
+			w.Add(builder.Build(record.Uncompressed), 0)
 			refusal := Failure{Err: errors.New("wrong layout"), NeverStored: true}
 
 			first, _ := w.Next()

@@ -1,12 +1,12 @@
 // Package sequence decides what a producer sends to one partition, and what became of each batch. It does no I/O and
 // reads no clock.
 //
-// Batches go out in rounds. A round sends those unacknowledged, oldest first, and then new ones as they come, until an
-// attempt fails. Once the rest of its attempts are answered or abandoned, the next round begins.
+// Batches go out in rounds. A round sends the unacknowledged batches, oldest first, and then new batches as they come,
+// until an attempt fails. Once the rest of its attempts are answered or abandoned, the next round begins.
 //
 // The invariants: batches complete in the order added; a batch is sent under a second producer id only if it can never
 // be stored under the first, and is recalled or withdrawn on the same condition; bytes that have been sent are never
-// changed; and no more batches are incomplete than a partition remembers.
+// changed; and the window never holds more batches than a partition remembers for deduplication.
 package sequence
 
 import (
@@ -75,7 +75,7 @@ type Attempt[T any] struct {
 type batch[T any] struct {
 	data    record.Batch
 	payload T
-	// sent is set if a connection may still be reading data, and stamped if data bears the window's id.
+	// sent is set once a connection may be reading data. stamped is set if data has the window's current producer id.
 	sent, stamped bool
 
 	attempts, unanswered int
@@ -97,8 +97,11 @@ type Window[T any] struct {
 	id       int64
 	needsID  bool
 	sequence int32
-	// abandonedIDs lists the ids given up with a batch in doubt since the last acknowledgement.
+	// abandonedIDs lists the ids that were abandoned while a batch was in doubt. An ack under the current id clears it.
 	abandonedIDs []int64
+	// transactional is set if id and epoch are a transaction's. Only the next transaction then replaces them.
+	transactional bool
+	epoch         int16
 
 	round int
 	// nextIndex is the index in batches of the next one that this round sends.
@@ -130,6 +133,9 @@ func (w *Window[T]) InDoubt() bool {
 	return !w.Empty() && w.batches[0].inDoubt && !w.batches[0].neverStored
 }
 
+// MayBeStored is like InDoubt, but also counts the attempts that have yet to end.
+func (w *Window[T]) MayBeStored() bool { return !w.Empty() && w.batches[0].mayBeStored() }
+
 // Add appends a batch, whose bytes the window then owns.
 func (w *Window[T]) Add(data record.Batch, payload T) {
 	w.batches = append(w.batches, &batch[T]{data: data, payload: payload})
@@ -145,6 +151,15 @@ func (w *Window[T]) SetID(id int64) {
 	w.id, w.needsID, w.sequence = id, false, 0
 }
 
+// SetTransaction makes the batches that have yet to be sent part of a transaction, whose sequences start at 0. If it is
+// another than before, every batch of the earlier one must have completed.
+func (w *Window[T]) SetTransaction(id int64, epoch int16) {
+	if !w.transactional || id != w.id || epoch != w.epoch {
+		w.SetID(id)
+		w.transactional, w.epoch, w.abandonedIDs = true, epoch, nil
+	}
+}
+
 // Next returns the next attempt to make, if one may be made now.
 func (w *Window[T]) Next() (Attempt[T], bool) {
 	for w.nextIndex < len(w.batches) && w.batches[w.nextIndex].acked {
@@ -158,7 +173,11 @@ func (w *Window[T]) Next() (Attempt[T], bool) {
 		if b.sent {
 			b.data = slices.Clone(b.data)
 		}
-		b.data.SetProducer(w.id, w.sequence)
+		if w.transactional {
+			b.data.SetTransactional(w.id, w.epoch, w.sequence)
+		} else {
+			b.data.SetProducer(w.id, w.sequence)
+		}
 		w.sequence = record.NextSequence(w.sequence, b.data.Count())
 		b.sent, b.stamped = true, true
 	}
@@ -229,8 +248,9 @@ func (w *Window[T]) FailAll(reason error) {
 	}
 }
 
-// RequireNewID has an empty window's later batches go under a new id.
-func (w *Window[T]) RequireNewID() { w.needsID = true }
+// RequireNewID makes later batches use a new producer id. The window must be empty. A transaction keeps its id,
+// since no partition forgets the producer of one that is open.
+func (w *Window[T]) RequireNewID() { w.needsID = w.needsID || !w.transactional }
 
 // MarkNeverStored records that no batch in the window is stored or ever will be, whatever its attempts did.
 func (w *Window[T]) MarkNeverStored() {
@@ -244,7 +264,7 @@ func (w *Window[T]) MarkNeverStored() {
 // numbers of the recalled ones, so they must be of a later layout. A partition that has taken a batch of the later
 // layout refuses any late attempt at a recalled one.
 func (w *Window[T]) Recall() []T {
-	if w.Empty() || w.batches[0].mayBeStored() {
+	if w.Empty() || w.MayBeStored() {
 		return nil
 	}
 	w.NewRound()
@@ -254,17 +274,18 @@ func (w *Window[T]) Recall() []T {
 	return w.truncate(0)
 }
 
-// Withdraw is for a failover. Among the newest batches, which are certainly not stored, it removes the first that is
-// wanted and all that follow it. It returns their payloads, oldest first. A connection may still be reading their
-// bytes.
+// Withdraw is for a failover. It considers only the batches after the last one that may be stored. Of these, it removes
+// the first that wanted selects, and all that follow. It returns their payloads, oldest first. A connection may still
+// be reading their bytes.
 func (w *Window[T]) Withdraw(wanted func(T) bool) []T {
 	isWanted := func(b *batch[T]) bool { return wanted(b.payload) }
 	if !slices.ContainsFunc(w.batches, isWanted) {
 		return nil
 	}
-	// If the oldest batch is certainly not stored, the partition refuses the later ones as out of sequence. That would
-	// end if another batch reused the oldest one's sequence, so the id is abandoned before they are withdrawn.
-	if !w.InFlight() && !w.anyAcked() && !w.batches[0].mayBeStored() && w.anyMayBeStored() {
+	// If the oldest batch is certainly not stored, the partition refuses the later ones as out of sequence. It would stop
+	// refusing them if another batch reused the oldest one's sequence, so the id is abandoned before they are withdrawn.
+	// A transaction cannot abandon its id, so those batches stay.
+	if !w.transactional && !w.InFlight() && !w.anyAcked() && !w.batches[0].mayBeStored() && w.anyMayBeStored() {
 		w.NewRound()
 		w.abandonID(nil)
 	}
@@ -323,7 +344,11 @@ func (w *Window[T]) answered() {
 	}
 	oldestFailure := w.oldestFailure
 	w.NewRound()
-	if oldestFailure.NeedsNewID {
+	switch {
+	case !oldestFailure.NeedsNewID:
+	case w.transactional:
+		w.FailAll(oldestFailure.Err)
+	default:
 		w.abandonID(oldestFailure.Err)
 		w.id = max(w.id, oldestFailure.Floor)
 	}
@@ -337,7 +362,7 @@ func (w *Window[T]) abandonID(reason error) {
 		w.abandonedIDs = append(w.abandonedIDs[max(len(w.abandonedIDs)+1-limits.ReplacedProducers, 0):], w.id)
 	}
 	w.needsID = true
-	for w.anyAcked() || !w.Empty() && w.batches[0].mayBeStored() {
+	for w.anyAcked() || w.MayBeStored() {
 		w.completeOldest(Unknown, reason)
 	}
 	for i, b := range w.batches {

@@ -46,7 +46,7 @@ func (r *rig) add() {
 	var b record.Builder
 	b.Add(record.Record{})
 	b.Add(record.Record{})
-	r.Add(b.Build(false), r.added)
+	r.Add(b.Build(record.Uncompressed), r.added)
 	r.added++
 }
 

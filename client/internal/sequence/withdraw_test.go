@@ -79,7 +79,7 @@ func TestWithdrawingOnAnyNetworkTakesOnlyWhatIsNeverStored(t *testing.T) {
 			case event < 60 && !w.Full():
 				var b record.Builder
 				b.Add(record.Record{})
-				w.Add(b.Build(false), next)
+				w.Add(b.Build(record.Uncompressed), next)
 				next++
 			}
 			if _, needed := w.NeedsID(); needed {

@@ -6,7 +6,7 @@
 //
 // A Disk promises no more than package disk does. A power cut keeps or drops each unsynced sector, size and directory
 // entry independently, as the seed decides. A failed sync behaves as on Linux: what it did not write stays readable
-// until the power is cut, and no later sync writes it.
+// until the power is cut or the file is evicted, and no later sync writes it.
 package disktest
 
 import (

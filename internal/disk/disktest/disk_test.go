@@ -146,6 +146,21 @@ func TestSecondSyncDoesNotMakeUpForAFailedOne(t *testing.T) {
 	}, "ba", "bb")
 }
 
+func TestEvictionDropsOnlyWhatAFailedSyncDidNotWrite(t *testing.T) {
+	wantOutcomes(t, func(seed uint64) string {
+		d, f := withFile(t, seed, "a")
+		d.Inject(disktest.Nth(1, syscall.EIO, disktest.Sync))
+		must(t, write(f, "b", 0))
+		f.Evict()
+		unsynced := letters(t, d)
+		wantErr(t, f.Sync(), syscall.EIO)
+		f.Evict()
+		evicted := letters(t, d)
+		d.CutPower()
+		return unsynced + evicted + letters(t, d)
+	}, "baa", "bbb")
+}
+
 func TestNothingFromBeforeACrashWorksAfterIt(t *testing.T) {
 	d, f := withFile(t, 1, "a")
 	old := d.Mount()

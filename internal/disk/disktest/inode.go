@@ -1,6 +1,7 @@
 package disktest
 
 import (
+	"bytes"
 	"maps"
 	"slices"
 )
@@ -14,6 +15,8 @@ const (
 // A page is never modified once it is in a file, so versions share them. A nil page is zeros, so space that is only
 // allocated costs no memory.
 type page [pageSize]byte
+
+var zeroPage page
 
 func (p *page) clone() *page {
 	clone := new(page)
@@ -86,10 +89,15 @@ func (f *inode) write(data []byte, at int64) {
 	}
 	for len(data) > 0 {
 		n := at / pageSize
-		p := f.pages[n].clone()
-		copied := copy(p[at%pageSize:], data)
+		part := data[:min(int64(len(data)), pageSize-at%pageSize)]
+		// A bookie fills each new segment with zeros, which leave a nil page as it is.
+		p := f.pages[n]
+		if p != nil || !bytes.Equal(part, zeroPage[:len(part)]) {
+			p = p.clone()
+			copy(p[at%pageSize:], part)
+		}
 		f.pages[n], f.versions[n] = p, append(f.versions[n], p)
-		data, at = data[copied:], at+int64(copied)
+		data, at = data[len(part):], at+int64(len(part))
 	}
 }
 
@@ -121,6 +129,18 @@ func (f *inode) tear(survival survival) {
 		f.stored.pages[n] = torn
 	}
 	clear(f.versions)
+}
+
+// evict drops the pages that await no sync, and with them whatever a failed sync did not write.
+func (f *inode) evict() {
+	for n := range f.pages {
+		if len(f.versions[n]) == 0 {
+			f.pages[n] = f.stored.pages[n]
+		}
+	}
+	// The stored pages may have bytes past the size. Shrinking by a byte discards them.
+	f.size++
+	f.resize(f.size - 1)
 }
 
 func (f *inode) losePower(survival survival) {

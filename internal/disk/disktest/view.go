@@ -291,7 +291,12 @@ func (f *file) Sync() error {
 
 func (*file) WriteBack(int64, int64) {}
 
-func (*file) Evict() {}
+func (f *file) Evict() {
+	_ = f.do("evict", f.path, f.whileOpen(func(*Disk) error {
+		f.inode.evict()
+		return nil
+	}))
+}
 
 func (f *file) WriteDirect(data []byte, at int64) error {
 	_, err := f.WriteAt(data, at)

@@ -848,10 +848,10 @@ func (p *AppendRequest) String() string {
 }
 
 // Attributes:
-//   - Entry: The index of the entry in the request.
+//   - Index: The index of the entry in the request.
 //   - Error
 type Refusal struct {
-	Entry int32        `thrift:"entry,1" db:"entry" json:"entry"`
+	Index int32        `thrift:"index,1" db:"index" json:"index"`
 	Error *BookieError `thrift:"error,2" db:"error" json:"error"`
 }
 
@@ -859,8 +859,8 @@ func NewRefusal() *Refusal {
 	return &Refusal{}
 }
 
-func (p *Refusal) GetEntry() int32 {
-	return p.Entry
+func (p *Refusal) GetIndex() int32 {
+	return p.Index
 }
 
 var Refusal_Error_DEFAULT *BookieError
@@ -928,7 +928,7 @@ func (p *Refusal) ReadField1(ctx context.Context, iprot thrift.TProtocol) error 
 	if v, err := iprot.ReadI32(ctx); err != nil {
 		return thrift.PrependError("error reading field 1: ", err)
 	} else {
-		p.Entry = v
+		p.Index = v
 	}
 	return nil
 }
@@ -963,14 +963,14 @@ func (p *Refusal) Write(ctx context.Context, oprot thrift.TProtocol) error {
 }
 
 func (p *Refusal) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
-	if err := oprot.WriteFieldBegin(ctx, "entry", thrift.I32, 1); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:entry: ", p), err)
+	if err := oprot.WriteFieldBegin(ctx, "index", thrift.I32, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:index: ", p), err)
 	}
-	if err := oprot.WriteI32(ctx, int32(p.Entry)); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T.entry (1) field write error: ", p), err)
+	if err := oprot.WriteI32(ctx, int32(p.Index)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.index (1) field write error: ", p), err)
 	}
 	if err := oprot.WriteFieldEnd(ctx); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:entry: ", p), err)
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:index: ", p), err)
 	}
 	return err
 }
@@ -994,7 +994,7 @@ func (p *Refusal) Equals(other *Refusal) bool {
 	} else if p == nil || other == nil {
 		return false
 	}
-	if p.Entry != other.Entry {
+	if p.Index != other.Index {
 		return false
 	}
 	if !p.Error.Equals(other.Error) {

@@ -23,32 +23,36 @@ var _ = bytes.Equal
 type ErrorCode int64
 
 const (
-	ErrorCode_INVALID             ErrorCode = 1
-	ErrorCode_TOO_LARGE           ErrorCode = 2
-	ErrorCode_CORRUPT_BATCH       ErrorCode = 3
-	ErrorCode_TOPIC_NOT_FOUND     ErrorCode = 4
-	ErrorCode_TOPIC_EXISTS        ErrorCode = 5
-	ErrorCode_OFFSET_OUT_OF_RANGE ErrorCode = 6
-	ErrorCode_NOT_OWNER           ErrorCode = 7
-	ErrorCode_UNAVAILABLE         ErrorCode = 8
-	ErrorCode_NOT_ENOUGH_BOOKIES  ErrorCode = 9
-	ErrorCode_OUT_OF_SEQUENCE     ErrorCode = 10
-	ErrorCode_PRODUCER_EXPIRED    ErrorCode = 11
-	ErrorCode_WRONG_LAYOUT        ErrorCode = 12
-	ErrorCode_GROUP_NOT_FOUND     ErrorCode = 13
-	ErrorCode_GROUP_IN_USE        ErrorCode = 14
-	ErrorCode_UNKNOWN_MEMBER      ErrorCode = 15
-	ErrorCode_MEMBER_REPLACED     ErrorCode = 16
-	ErrorCode_STALE_GRANT         ErrorCode = 17
-	ErrorCode_UNAUTHENTICATED     ErrorCode = 18
-	ErrorCode_FORBIDDEN           ErrorCode = 19
-	ErrorCode_TOKEN_EXISTS        ErrorCode = 20
-	ErrorCode_TOKEN_NOT_FOUND     ErrorCode = 21
-	ErrorCode_OVER_RATE           ErrorCode = 22
-	ErrorCode_QUEUE_NOT_FOUND     ErrorCode = 23
-	ErrorCode_QUEUE_EXISTS        ErrorCode = 24
-	ErrorCode_LEASE_LOST          ErrorCode = 25
-	ErrorCode_STALE_CALL          ErrorCode = 40
+	ErrorCode_INVALID              ErrorCode = 1
+	ErrorCode_TOO_LARGE            ErrorCode = 2
+	ErrorCode_CORRUPT_BATCH        ErrorCode = 3
+	ErrorCode_TOPIC_NOT_FOUND      ErrorCode = 4
+	ErrorCode_TOPIC_EXISTS         ErrorCode = 5
+	ErrorCode_OFFSET_OUT_OF_RANGE  ErrorCode = 6
+	ErrorCode_NOT_OWNER            ErrorCode = 7
+	ErrorCode_UNAVAILABLE          ErrorCode = 8
+	ErrorCode_NOT_ENOUGH_BOOKIES   ErrorCode = 9
+	ErrorCode_OUT_OF_SEQUENCE      ErrorCode = 10
+	ErrorCode_PRODUCER_EXPIRED     ErrorCode = 11
+	ErrorCode_WRONG_LAYOUT         ErrorCode = 12
+	ErrorCode_GROUP_NOT_FOUND      ErrorCode = 13
+	ErrorCode_GROUP_IN_USE         ErrorCode = 14
+	ErrorCode_UNKNOWN_MEMBER       ErrorCode = 15
+	ErrorCode_MEMBER_REPLACED      ErrorCode = 16
+	ErrorCode_STALE_GRANT          ErrorCode = 17
+	ErrorCode_UNAUTHENTICATED      ErrorCode = 18
+	ErrorCode_FORBIDDEN            ErrorCode = 19
+	ErrorCode_TOKEN_EXISTS         ErrorCode = 20
+	ErrorCode_TOKEN_NOT_FOUND      ErrorCode = 21
+	ErrorCode_OVER_RATE            ErrorCode = 22
+	ErrorCode_QUEUE_NOT_FOUND      ErrorCode = 23
+	ErrorCode_QUEUE_EXISTS         ErrorCode = 24
+	ErrorCode_LEASE_LOST           ErrorCode = 25
+	ErrorCode_STALE_CALL           ErrorCode = 40
+	ErrorCode_PRODUCER_FENCED      ErrorCode = 41
+	ErrorCode_JOB_NOT_FOUND        ErrorCode = 42
+	ErrorCode_TRANSACTION_ENDED    ErrorCode = 43
+	ErrorCode_TRANSACTOR_NOT_FOUND ErrorCode = 44
 )
 
 func (p ErrorCode) String() string {
@@ -105,6 +109,14 @@ func (p ErrorCode) String() string {
 		return "LEASE_LOST"
 	case ErrorCode_STALE_CALL:
 		return "STALE_CALL"
+	case ErrorCode_PRODUCER_FENCED:
+		return "PRODUCER_FENCED"
+	case ErrorCode_JOB_NOT_FOUND:
+		return "JOB_NOT_FOUND"
+	case ErrorCode_TRANSACTION_ENDED:
+		return "TRANSACTION_ENDED"
+	case ErrorCode_TRANSACTOR_NOT_FOUND:
+		return "TRANSACTOR_NOT_FOUND"
 	}
 	return "<UNSET>"
 }
@@ -163,6 +175,14 @@ func ErrorCodeFromString(s string) (ErrorCode, error) {
 		return ErrorCode_LEASE_LOST, nil
 	case "STALE_CALL":
 		return ErrorCode_STALE_CALL, nil
+	case "PRODUCER_FENCED":
+		return ErrorCode_PRODUCER_FENCED, nil
+	case "JOB_NOT_FOUND":
+		return ErrorCode_JOB_NOT_FOUND, nil
+	case "TRANSACTION_ENDED":
+		return ErrorCode_TRANSACTION_ENDED, nil
+	case "TRANSACTOR_NOT_FOUND":
+		return ErrorCode_TRANSACTOR_NOT_FOUND, nil
 	}
 	return ErrorCode(0), fmt.Errorf("not a valid ErrorCode string")
 }
@@ -259,9 +279,10 @@ func (p *Durability) Value() (driver.Value, error) {
 type GapReason int64
 
 const (
-	GapReason_EXPIRED  GapReason = 1
-	GapReason_LOST     GapReason = 2
-	GapReason_RESTORED GapReason = 3
+	GapReason_EXPIRED   GapReason = 1
+	GapReason_LOST      GapReason = 2
+	GapReason_RESTORED  GapReason = 3
+	GapReason_COMPACTED GapReason = 4
 )
 
 func (p GapReason) String() string {
@@ -272,6 +293,8 @@ func (p GapReason) String() string {
 		return "LOST"
 	case GapReason_RESTORED:
 		return "RESTORED"
+	case GapReason_COMPACTED:
+		return "COMPACTED"
 	}
 	return "<UNSET>"
 }
@@ -284,6 +307,8 @@ func GapReasonFromString(s string) (GapReason, error) {
 		return GapReason_LOST, nil
 	case "RESTORED":
 		return GapReason_RESTORED, nil
+	case "COMPACTED":
+		return GapReason_COMPACTED, nil
 	}
 	return GapReason(0), fmt.Errorf("not a valid GapReason string")
 }
@@ -387,6 +412,70 @@ func (p *Acks) Value() (driver.Value, error) {
 	return int64(*p), nil
 }
 
+// What a reader sees of transactions. With the first two, a partition seems to end where an open one begins.
+type Isolation int64
+
+const (
+	Isolation_COMMITTED              Isolation = 0
+	Isolation_COMMITTED_WITH_MARKERS Isolation = 1
+	Isolation_UNCOMMITTED            Isolation = 2
+)
+
+func (p Isolation) String() string {
+	switch p {
+	case Isolation_COMMITTED:
+		return "COMMITTED"
+	case Isolation_COMMITTED_WITH_MARKERS:
+		return "COMMITTED_WITH_MARKERS"
+	case Isolation_UNCOMMITTED:
+		return "UNCOMMITTED"
+	}
+	return "<UNSET>"
+}
+
+func IsolationFromString(s string) (Isolation, error) {
+	switch s {
+	case "COMMITTED":
+		return Isolation_COMMITTED, nil
+	case "COMMITTED_WITH_MARKERS":
+		return Isolation_COMMITTED_WITH_MARKERS, nil
+	case "UNCOMMITTED":
+		return Isolation_UNCOMMITTED, nil
+	}
+	return Isolation(0), fmt.Errorf("not a valid Isolation string")
+}
+
+func IsolationPtr(v Isolation) *Isolation { return &v }
+
+func (p Isolation) MarshalText() ([]byte, error) {
+	return []byte(p.String()), nil
+}
+
+func (p *Isolation) UnmarshalText(text []byte) error {
+	q, err := IsolationFromString(string(text))
+	if err != nil {
+		return err
+	}
+	*p = q
+	return nil
+}
+
+func (p *Isolation) Scan(value interface{}) error {
+	v, ok := value.(int64)
+	if !ok {
+		return errors.New("Scan value is not int64")
+	}
+	*p = Isolation(v)
+	return nil
+}
+
+func (p *Isolation) Value() (driver.Value, error) {
+	if p == nil {
+		return nil, nil
+	}
+	return int64(*p), nil
+}
+
 type Action int64
 
 const (
@@ -466,6 +555,7 @@ const (
 	JobState_LEASED   JobState = 1
 	JobState_RETRYING JobState = 2
 	JobState_DYING    JobState = 3
+	JobState_DEAD     JobState = 4
 )
 
 func (p JobState) String() string {
@@ -476,6 +566,8 @@ func (p JobState) String() string {
 		return "RETRYING"
 	case JobState_DYING:
 		return "DYING"
+	case JobState_DEAD:
+		return "DEAD"
 	}
 	return "<UNSET>"
 }
@@ -488,6 +580,8 @@ func JobStateFromString(s string) (JobState, error) {
 		return JobState_RETRYING, nil
 	case "DYING":
 		return JobState_DYING, nil
+	case "DEAD":
+		return JobState_DEAD, nil
 	}
 	return JobState(0), fmt.Errorf("not a valid JobState string")
 }
@@ -517,6 +611,69 @@ func (p *JobState) Scan(value interface{}) error {
 }
 
 func (p *JobState) Value() (driver.Value, error) {
+	if p == nil {
+		return nil, nil
+	}
+	return int64(*p), nil
+}
+
+type JobAction int64
+
+const (
+	JobAction_RETRY   JobAction = 1
+	JobAction_DISCARD JobAction = 2
+	JobAction_REDRIVE JobAction = 3
+)
+
+func (p JobAction) String() string {
+	switch p {
+	case JobAction_RETRY:
+		return "RETRY"
+	case JobAction_DISCARD:
+		return "DISCARD"
+	case JobAction_REDRIVE:
+		return "REDRIVE"
+	}
+	return "<UNSET>"
+}
+
+func JobActionFromString(s string) (JobAction, error) {
+	switch s {
+	case "RETRY":
+		return JobAction_RETRY, nil
+	case "DISCARD":
+		return JobAction_DISCARD, nil
+	case "REDRIVE":
+		return JobAction_REDRIVE, nil
+	}
+	return JobAction(0), fmt.Errorf("not a valid JobAction string")
+}
+
+func JobActionPtr(v JobAction) *JobAction { return &v }
+
+func (p JobAction) MarshalText() ([]byte, error) {
+	return []byte(p.String()), nil
+}
+
+func (p *JobAction) UnmarshalText(text []byte) error {
+	q, err := JobActionFromString(string(text))
+	if err != nil {
+		return err
+	}
+	*p = q
+	return nil
+}
+
+func (p *JobAction) Scan(value interface{}) error {
+	v, ok := value.(int64)
+	if !ok {
+		return errors.New("Scan value is not int64")
+	}
+	*p = JobAction(v)
+	return nil
+}
+
+func (p *JobAction) Value() (driver.Value, error) {
 	if p == nil {
 		return nil, nil
 	}
@@ -1105,17 +1262,28 @@ func (p *Call) String() string {
 // and with -1. The interval is at most an hour, and by default 1,000.
 //   - SyncBytes
 //   - SyncIntervalMs
+//   - Compact: Keeps only each key's last message in each partition, at its offset. Every message must then have a key, and a null
+//
+// value deletes its key. Turning it on makes both retentions default to no limit. The topic cannot be resized.
+//   - CompactIntervalMs: How often a compacted topic is compacted, and how long a null value is kept once its key's earlier
+//
+// values are gone. Each is at least 1,000. The defaults are an hour and a day. Any topic can be given the second in
+// advance.
+//   - TombstoneRetentionMs
 type TopicSettings struct {
-	Partitions      int32      `thrift:"partitions,1" db:"partitions" json:"partitions"`
-	Replicas        int32      `thrift:"replicas,2" db:"replicas" json:"replicas"`
-	Quorum          int32      `thrift:"quorum,3" db:"quorum" json:"quorum"`
-	MaxMessageBytes int32      `thrift:"max_message_bytes,4" db:"max_message_bytes" json:"max_message_bytes"`
-	RetentionMs     int64      `thrift:"retention_ms,5" db:"retention_ms" json:"retention_ms"`
-	RetentionBytes  int64      `thrift:"retention_bytes,6" db:"retention_bytes" json:"retention_bytes"`
-	Durability      Durability `thrift:"durability,7" db:"durability" json:"durability"`
-	SyncCount       int64      `thrift:"sync_count,8" db:"sync_count" json:"sync_count"`
-	SyncBytes       int64      `thrift:"sync_bytes,9" db:"sync_bytes" json:"sync_bytes"`
-	SyncIntervalMs  int64      `thrift:"sync_interval_ms,10" db:"sync_interval_ms" json:"sync_interval_ms"`
+	Partitions           int32      `thrift:"partitions,1" db:"partitions" json:"partitions"`
+	Replicas             int32      `thrift:"replicas,2" db:"replicas" json:"replicas"`
+	Quorum               int32      `thrift:"quorum,3" db:"quorum" json:"quorum"`
+	MaxMessageBytes      int32      `thrift:"max_message_bytes,4" db:"max_message_bytes" json:"max_message_bytes"`
+	RetentionMs          int64      `thrift:"retention_ms,5" db:"retention_ms" json:"retention_ms"`
+	RetentionBytes       int64      `thrift:"retention_bytes,6" db:"retention_bytes" json:"retention_bytes"`
+	Durability           Durability `thrift:"durability,7" db:"durability" json:"durability"`
+	SyncCount            int64      `thrift:"sync_count,8" db:"sync_count" json:"sync_count"`
+	SyncBytes            int64      `thrift:"sync_bytes,9" db:"sync_bytes" json:"sync_bytes"`
+	SyncIntervalMs       int64      `thrift:"sync_interval_ms,10" db:"sync_interval_ms" json:"sync_interval_ms"`
+	Compact              *bool      `thrift:"compact,11" db:"compact" json:"compact,omitempty"`
+	CompactIntervalMs    int64      `thrift:"compact_interval_ms,12" db:"compact_interval_ms" json:"compact_interval_ms"`
+	TombstoneRetentionMs int64      `thrift:"tombstone_retention_ms,13" db:"tombstone_retention_ms" json:"tombstone_retention_ms"`
 }
 
 func NewTopicSettings() *TopicSettings {
@@ -1161,6 +1329,27 @@ func (p *TopicSettings) GetSyncBytes() int64 {
 func (p *TopicSettings) GetSyncIntervalMs() int64 {
 	return p.SyncIntervalMs
 }
+
+var TopicSettings_Compact_DEFAULT bool
+
+func (p *TopicSettings) GetCompact() bool {
+	if !p.IsSetCompact() {
+		return TopicSettings_Compact_DEFAULT
+	}
+	return *p.Compact
+}
+
+func (p *TopicSettings) GetCompactIntervalMs() int64 {
+	return p.CompactIntervalMs
+}
+
+func (p *TopicSettings) GetTombstoneRetentionMs() int64 {
+	return p.TombstoneRetentionMs
+}
+func (p *TopicSettings) IsSetCompact() bool {
+	return p.Compact != nil
+}
+
 func (p *TopicSettings) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
@@ -1275,6 +1464,36 @@ func (p *TopicSettings) Read(ctx context.Context, iprot thrift.TProtocol) error 
 					return err
 				}
 			}
+		case 11:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField11(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 12:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField12(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 13:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField13(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -1381,6 +1600,33 @@ func (p *TopicSettings) ReadField10(ctx context.Context, iprot thrift.TProtocol)
 	return nil
 }
 
+func (p *TopicSettings) ReadField11(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 11: ", err)
+	} else {
+		p.Compact = &v
+	}
+	return nil
+}
+
+func (p *TopicSettings) ReadField12(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 12: ", err)
+	} else {
+		p.CompactIntervalMs = v
+	}
+	return nil
+}
+
+func (p *TopicSettings) ReadField13(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 13: ", err)
+	} else {
+		p.TombstoneRetentionMs = v
+	}
+	return nil
+}
+
 func (p *TopicSettings) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "TopicSettings"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -1414,6 +1660,15 @@ func (p *TopicSettings) Write(ctx context.Context, oprot thrift.TProtocol) error
 			return err
 		}
 		if err := p.writeField10(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField11(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField12(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField13(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -1556,6 +1811,47 @@ func (p *TopicSettings) writeField10(ctx context.Context, oprot thrift.TProtocol
 	return err
 }
 
+func (p *TopicSettings) writeField11(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetCompact() {
+		if err := oprot.WriteFieldBegin(ctx, "compact", thrift.BOOL, 11); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 11:compact: ", p), err)
+		}
+		if err := oprot.WriteBool(ctx, bool(*p.Compact)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.compact (11) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 11:compact: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *TopicSettings) writeField12(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "compact_interval_ms", thrift.I64, 12); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 12:compact_interval_ms: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.CompactIntervalMs)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.compact_interval_ms (12) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 12:compact_interval_ms: ", p), err)
+	}
+	return err
+}
+
+func (p *TopicSettings) writeField13(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "tombstone_retention_ms", thrift.I64, 13); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 13:tombstone_retention_ms: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.TombstoneRetentionMs)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.tombstone_retention_ms (13) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 13:tombstone_retention_ms: ", p), err)
+	}
+	return err
+}
+
 func (p *TopicSettings) Equals(other *TopicSettings) bool {
 	if p == other {
 		return true
@@ -1592,6 +1888,20 @@ func (p *TopicSettings) Equals(other *TopicSettings) bool {
 	if p.SyncIntervalMs != other.SyncIntervalMs {
 		return false
 	}
+	if p.Compact != other.Compact {
+		if p.Compact == nil || other.Compact == nil {
+			return false
+		}
+		if (*p.Compact) != (*other.Compact) {
+			return false
+		}
+	}
+	if p.CompactIntervalMs != other.CompactIntervalMs {
+		return false
+	}
+	if p.TombstoneRetentionMs != other.TombstoneRetentionMs {
+		return false
+	}
 	return true
 }
 
@@ -1600,6 +1910,161 @@ func (p *TopicSettings) String() string {
 		return "<nil>"
 	}
 	return fmt.Sprintf("TopicSettings(%+v)", *p)
+}
+
+// Attributes:
+//   - Partition
+//   - Offset
+type PartitionOffset struct {
+	Partition int32 `thrift:"partition,1" db:"partition" json:"partition"`
+	Offset    int64 `thrift:"offset,2" db:"offset" json:"offset"`
+}
+
+func NewPartitionOffset() *PartitionOffset {
+	return &PartitionOffset{}
+}
+
+func (p *PartitionOffset) GetPartition() int32 {
+	return p.Partition
+}
+
+func (p *PartitionOffset) GetOffset() int64 {
+	return p.Offset
+}
+func (p *PartitionOffset) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *PartitionOffset) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Partition = v
+	}
+	return nil
+}
+
+func (p *PartitionOffset) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Offset = v
+	}
+	return nil
+}
+
+func (p *PartitionOffset) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "PartitionOffset"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *PartitionOffset) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "partition", thrift.I32, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:partition: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Partition)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.partition (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:partition: ", p), err)
+	}
+	return err
+}
+
+func (p *PartitionOffset) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "offset", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:offset: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Offset)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.offset (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:offset: ", p), err)
+	}
+	return err
+}
+
+func (p *PartitionOffset) Equals(other *PartitionOffset) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Partition != other.Partition {
+		return false
+	}
+	if p.Offset != other.Offset {
+		return false
+	}
+	return true
+}
+
+func (p *PartitionOffset) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("PartitionOffset(%+v)", *p)
 }
 
 // Attributes:
@@ -2472,6 +2937,251 @@ func (p *Gap) String() string {
 	return fmt.Sprintf("Gap(%+v)", *p)
 }
 
+// The oldest transaction that is open in a partition. No message is read from its first one on, until it ends.
+//
+// Attributes:
+//   - ID: Its transactional id.
+//   - FirstOffset
+//   - AgeMs: How long ago it began, and after how long it is aborted.
+//   - TimeoutMs
+type OpenTransaction struct {
+	ID          string `thrift:"id,1" db:"id" json:"id"`
+	FirstOffset int64  `thrift:"first_offset,2" db:"first_offset" json:"first_offset"`
+	AgeMs       int64  `thrift:"age_ms,3" db:"age_ms" json:"age_ms"`
+	TimeoutMs   int32  `thrift:"timeout_ms,4" db:"timeout_ms" json:"timeout_ms"`
+}
+
+func NewOpenTransaction() *OpenTransaction {
+	return &OpenTransaction{}
+}
+
+func (p *OpenTransaction) GetID() string {
+	return p.ID
+}
+
+func (p *OpenTransaction) GetFirstOffset() int64 {
+	return p.FirstOffset
+}
+
+func (p *OpenTransaction) GetAgeMs() int64 {
+	return p.AgeMs
+}
+
+func (p *OpenTransaction) GetTimeoutMs() int32 {
+	return p.TimeoutMs
+}
+func (p *OpenTransaction) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *OpenTransaction) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.ID = v
+	}
+	return nil
+}
+
+func (p *OpenTransaction) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.FirstOffset = v
+	}
+	return nil
+}
+
+func (p *OpenTransaction) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.AgeMs = v
+	}
+	return nil
+}
+
+func (p *OpenTransaction) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 4: ", err)
+	} else {
+		p.TimeoutMs = v
+	}
+	return nil
+}
+
+func (p *OpenTransaction) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "OpenTransaction"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *OpenTransaction) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "id", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:id: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.ID)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.id (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:id: ", p), err)
+	}
+	return err
+}
+
+func (p *OpenTransaction) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "first_offset", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:first_offset: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.FirstOffset)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.first_offset (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:first_offset: ", p), err)
+	}
+	return err
+}
+
+func (p *OpenTransaction) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "age_ms", thrift.I64, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:age_ms: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.AgeMs)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.age_ms (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:age_ms: ", p), err)
+	}
+	return err
+}
+
+func (p *OpenTransaction) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "timeout_ms", thrift.I32, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:timeout_ms: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.TimeoutMs)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.timeout_ms (4) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:timeout_ms: ", p), err)
+	}
+	return err
+}
+
+func (p *OpenTransaction) Equals(other *OpenTransaction) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.ID != other.ID {
+		return false
+	}
+	if p.FirstOffset != other.FirstOffset {
+		return false
+	}
+	if p.AgeMs != other.AgeMs {
+		return false
+	}
+	if p.TimeoutMs != other.TimeoutMs {
+		return false
+	}
+	return true
+}
+
+func (p *OpenTransaction) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("OpenTransaction(%+v)", *p)
+}
+
 // Attributes:
 //   - ID
 //   - Owner: The owner's address; empty while there is none.
@@ -2481,15 +3191,17 @@ func (p *Gap) String() string {
 //   - Error: Set if the owner did not answer; the offsets are then those last recorded.
 //   - Removed: A resize has removed it. It takes no writes, and is listed until retention has emptied it.
 //   - Gaps: In order: what has been lost, from `start_offset` on.
+//   - OpenTransaction
 type PartitionDescription struct {
-	ID          int32       `thrift:"id,1" db:"id" json:"id"`
-	Owner       string      `thrift:"owner,2" db:"owner" json:"owner"`
-	StartOffset int64       `thrift:"start_offset,3" db:"start_offset" json:"start_offset"`
-	EndOffset   int64       `thrift:"end_offset,4" db:"end_offset" json:"end_offset"`
-	Bookies     []string    `thrift:"bookies,5" db:"bookies" json:"bookies"`
-	Error       *QuireError `thrift:"error,6" db:"error" json:"error,omitempty"`
-	Removed     bool        `thrift:"removed,7" db:"removed" json:"removed"`
-	Gaps        []*Gap      `thrift:"gaps,8" db:"gaps" json:"gaps"`
+	ID              int32            `thrift:"id,1" db:"id" json:"id"`
+	Owner           string           `thrift:"owner,2" db:"owner" json:"owner"`
+	StartOffset     int64            `thrift:"start_offset,3" db:"start_offset" json:"start_offset"`
+	EndOffset       int64            `thrift:"end_offset,4" db:"end_offset" json:"end_offset"`
+	Bookies         []string         `thrift:"bookies,5" db:"bookies" json:"bookies"`
+	Error           *QuireError      `thrift:"error,6" db:"error" json:"error,omitempty"`
+	Removed         bool             `thrift:"removed,7" db:"removed" json:"removed"`
+	Gaps            []*Gap           `thrift:"gaps,8" db:"gaps" json:"gaps"`
+	OpenTransaction *OpenTransaction `thrift:"open_transaction,9" db:"open_transaction" json:"open_transaction,omitempty"`
 }
 
 func NewPartitionDescription() *PartitionDescription {
@@ -2532,8 +3244,21 @@ func (p *PartitionDescription) GetRemoved() bool {
 func (p *PartitionDescription) GetGaps() []*Gap {
 	return p.Gaps
 }
+
+var PartitionDescription_OpenTransaction_DEFAULT *OpenTransaction
+
+func (p *PartitionDescription) GetOpenTransaction() *OpenTransaction {
+	if !p.IsSetOpenTransaction() {
+		return PartitionDescription_OpenTransaction_DEFAULT
+	}
+	return p.OpenTransaction
+}
 func (p *PartitionDescription) IsSetError() bool {
 	return p.Error != nil
+}
+
+func (p *PartitionDescription) IsSetOpenTransaction() bool {
+	return p.OpenTransaction != nil
 }
 
 func (p *PartitionDescription) Read(ctx context.Context, iprot thrift.TProtocol) error {
@@ -2623,6 +3348,16 @@ func (p *PartitionDescription) Read(ctx context.Context, iprot thrift.TProtocol)
 		case 8:
 			if fieldTypeId == thrift.LIST {
 				if err := p.ReadField8(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 9:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField9(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -2740,6 +3475,14 @@ func (p *PartitionDescription) ReadField8(ctx context.Context, iprot thrift.TPro
 	return nil
 }
 
+func (p *PartitionDescription) ReadField9(ctx context.Context, iprot thrift.TProtocol) error {
+	p.OpenTransaction = &OpenTransaction{}
+	if err := p.OpenTransaction.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.OpenTransaction), err)
+	}
+	return nil
+}
+
 func (p *PartitionDescription) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "PartitionDescription"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -2767,6 +3510,9 @@ func (p *PartitionDescription) Write(ctx context.Context, oprot thrift.TProtocol
 			return err
 		}
 		if err := p.writeField8(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField9(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -2901,6 +3647,21 @@ func (p *PartitionDescription) writeField8(ctx context.Context, oprot thrift.TPr
 	return err
 }
 
+func (p *PartitionDescription) writeField9(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetOpenTransaction() {
+		if err := oprot.WriteFieldBegin(ctx, "open_transaction", thrift.STRUCT, 9); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 9:open_transaction: ", p), err)
+		}
+		if err := p.OpenTransaction.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.OpenTransaction), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 9:open_transaction: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *PartitionDescription) Equals(other *PartitionDescription) bool {
 	if p == other {
 		return true
@@ -2942,6 +3703,9 @@ func (p *PartitionDescription) Equals(other *PartitionDescription) bool {
 		if !_tgt.Equals(_src3) {
 			return false
 		}
+	}
+	if !p.OpenTransaction.Equals(other.OpenTransaction) {
+		return false
 	}
 	return true
 }
@@ -4382,6 +5146,207 @@ func (p *Message) String() string {
 	return fmt.Sprintf("Message(%+v)", *p)
 }
 
+// Names one transaction of a transactional id. Each has another epoch, or another producer id.
+//
+// Attributes:
+//   - ID
+//   - Producer
+//   - Epoch
+type Transactor struct {
+	ID       string `thrift:"id,1" db:"id" json:"id"`
+	Producer int64  `thrift:"producer,2" db:"producer" json:"producer"`
+	Epoch    int16  `thrift:"epoch,3" db:"epoch" json:"epoch"`
+}
+
+func NewTransactor() *Transactor {
+	return &Transactor{}
+}
+
+func (p *Transactor) GetID() string {
+	return p.ID
+}
+
+func (p *Transactor) GetProducer() int64 {
+	return p.Producer
+}
+
+func (p *Transactor) GetEpoch() int16 {
+	return p.Epoch
+}
+func (p *Transactor) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I16 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Transactor) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.ID = v
+	}
+	return nil
+}
+
+func (p *Transactor) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Producer = v
+	}
+	return nil
+}
+
+func (p *Transactor) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI16(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Epoch = v
+	}
+	return nil
+}
+
+func (p *Transactor) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Transactor"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Transactor) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "id", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:id: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.ID)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.id (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:id: ", p), err)
+	}
+	return err
+}
+
+func (p *Transactor) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "producer", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:producer: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Producer)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.producer (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:producer: ", p), err)
+	}
+	return err
+}
+
+func (p *Transactor) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "epoch", thrift.I16, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:epoch: ", p), err)
+	}
+	if err := oprot.WriteI16(ctx, int16(p.Epoch)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.epoch (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:epoch: ", p), err)
+	}
+	return err
+}
+
+func (p *Transactor) Equals(other *Transactor) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.ID != other.ID {
+		return false
+	}
+	if p.Producer != other.Producer {
+		return false
+	}
+	if p.Epoch != other.Epoch {
+		return false
+	}
+	return true
+}
+
+func (p *Transactor) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Transactor(%+v)", *p)
+}
+
 // Attributes:
 //   - Topic
 //   - TopicID
@@ -4397,16 +5362,24 @@ func (p *Message) String() string {
 //   - Producer: To make retries safe, set `partition`, an id from `issueProducer`, and as
 //
 // `sequence` the number of messages stored in that partition under that id so
-// far. A retry of the same request then gets its first offsets back.
+// far. A retry of the same request then gets its first offsets back. Every
+// such request counts as `in_doubt`, so after PRODUCER_EXPIRED with
+// `never_stored` it is safe to send the messages under a new id.
 //   - Sequence
+//   - Replaces: As in PartitionBatch. Set it when you take a new id while a request's outcome is unknown.
+//   - Transactor: Makes the messages part of a transaction, in place of `producer`. It needs `partition`, and as `sequence` the
+//
+// number of messages that this transaction has stored there so far.
 type SendRequest struct {
-	Topic     string     `thrift:"topic,1" db:"topic" json:"topic"`
-	TopicID   int64      `thrift:"topic_id,2" db:"topic_id" json:"topic_id"`
-	Messages  []*Message `thrift:"messages,3" db:"messages" json:"messages"`
-	Partition *int32     `thrift:"partition,4" db:"partition" json:"partition,omitempty"`
-	Acks      Acks       `thrift:"acks,5" db:"acks" json:"acks"`
-	Producer  int64      `thrift:"producer,6" db:"producer" json:"producer"`
-	Sequence  int32      `thrift:"sequence,7" db:"sequence" json:"sequence"`
+	Topic      string      `thrift:"topic,1" db:"topic" json:"topic"`
+	TopicID    int64       `thrift:"topic_id,2" db:"topic_id" json:"topic_id"`
+	Messages   []*Message  `thrift:"messages,3" db:"messages" json:"messages"`
+	Partition  *int32      `thrift:"partition,4" db:"partition" json:"partition,omitempty"`
+	Acks       Acks        `thrift:"acks,5" db:"acks" json:"acks"`
+	Producer   int64       `thrift:"producer,6" db:"producer" json:"producer"`
+	Sequence   int32       `thrift:"sequence,7" db:"sequence" json:"sequence"`
+	Replaces   []int64     `thrift:"replaces,8" db:"replaces" json:"replaces,omitempty"`
+	Transactor *Transactor `thrift:"transactor,9" db:"transactor" json:"transactor,omitempty"`
 }
 
 func NewSendRequest() *SendRequest {
@@ -4445,8 +5418,31 @@ func (p *SendRequest) GetProducer() int64 {
 func (p *SendRequest) GetSequence() int32 {
 	return p.Sequence
 }
+
+var SendRequest_Replaces_DEFAULT []int64
+
+func (p *SendRequest) GetReplaces() []int64 {
+	return p.Replaces
+}
+
+var SendRequest_Transactor_DEFAULT *Transactor
+
+func (p *SendRequest) GetTransactor() *Transactor {
+	if !p.IsSetTransactor() {
+		return SendRequest_Transactor_DEFAULT
+	}
+	return p.Transactor
+}
 func (p *SendRequest) IsSetPartition() bool {
 	return p.Partition != nil
+}
+
+func (p *SendRequest) IsSetReplaces() bool {
+	return p.Replaces != nil
+}
+
+func (p *SendRequest) IsSetTransactor() bool {
+	return p.Transactor != nil
 }
 
 func (p *SendRequest) Read(ctx context.Context, iprot thrift.TProtocol) error {
@@ -4526,6 +5522,26 @@ func (p *SendRequest) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 7:
 			if fieldTypeId == thrift.I32 {
 				if err := p.ReadField7(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 8:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField8(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 9:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField9(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -4623,6 +5639,36 @@ func (p *SendRequest) ReadField7(ctx context.Context, iprot thrift.TProtocol) er
 	return nil
 }
 
+func (p *SendRequest) ReadField8(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]int64, 0, size)
+	p.Replaces = tSlice
+	for i := 0; i < size; i++ {
+		var _elem15 int64
+		if v, err := iprot.ReadI64(ctx); err != nil {
+			return thrift.PrependError("error reading field 0: ", err)
+		} else {
+			_elem15 = v
+		}
+		p.Replaces = append(p.Replaces, _elem15)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *SendRequest) ReadField9(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Transactor = &Transactor{}
+	if err := p.Transactor.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Transactor), err)
+	}
+	return nil
+}
+
 func (p *SendRequest) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "SendRequest"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -4647,6 +5693,12 @@ func (p *SendRequest) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField7(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField8(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField9(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -4760,6 +5812,44 @@ func (p *SendRequest) writeField7(ctx context.Context, oprot thrift.TProtocol) (
 	return err
 }
 
+func (p *SendRequest) writeField8(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetReplaces() {
+		if err := oprot.WriteFieldBegin(ctx, "replaces", thrift.LIST, 8); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 8:replaces: ", p), err)
+		}
+		if err := oprot.WriteListBegin(ctx, thrift.I64, len(p.Replaces)); err != nil {
+			return thrift.PrependError("error writing list begin: ", err)
+		}
+		for _, v := range p.Replaces {
+			if err := oprot.WriteI64(ctx, int64(v)); err != nil {
+				return thrift.PrependError(fmt.Sprintf("%T. (0) field write error: ", p), err)
+			}
+		}
+		if err := oprot.WriteListEnd(ctx); err != nil {
+			return thrift.PrependError("error writing list end: ", err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 8:replaces: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *SendRequest) writeField9(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetTransactor() {
+		if err := oprot.WriteFieldBegin(ctx, "transactor", thrift.STRUCT, 9); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 9:transactor: ", p), err)
+		}
+		if err := p.Transactor.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Transactor), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 9:transactor: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *SendRequest) Equals(other *SendRequest) bool {
 	if p == other {
 		return true
@@ -4776,8 +5866,8 @@ func (p *SendRequest) Equals(other *SendRequest) bool {
 		return false
 	}
 	for i, _tgt := range p.Messages {
-		_src15 := other.Messages[i]
-		if !_tgt.Equals(_src15) {
+		_src16 := other.Messages[i]
+		if !_tgt.Equals(_src16) {
 			return false
 		}
 	}
@@ -4796,6 +5886,18 @@ func (p *SendRequest) Equals(other *SendRequest) bool {
 		return false
 	}
 	if p.Sequence != other.Sequence {
+		return false
+	}
+	if len(p.Replaces) != len(other.Replaces) {
+		return false
+	}
+	for i, _tgt := range p.Replaces {
+		_src17 := other.Replaces[i]
+		if _tgt != _src17 {
+			return false
+		}
+	}
+	if !p.Transactor.Equals(other.Transactor) {
 		return false
 	}
 	return true
@@ -5024,15 +6126,16 @@ func (p *Receipt) String() string {
 //   - Layout: The layout that the batch was routed by, or 0 for any. Until the partition
 //
 // has caught up with a new layout, the answer is UNAVAILABLE.
-//   - Batch: One Kafka record batch: magic 2, uncompressed or one raw snappy block, not
+//   - Batch: One Kafka record batch: magic 2, in any of Kafka's five codecs, not a
 //
-// transactional, with offset deltas from 0 in order. Its records take at most
+// control batch, with offset deltas from 0 in order. Its records take at most
 // 9 MiB, before and after compression. The broker fills in the base offset.
 //
 // With a producer id from `issueProducer` (else -1), the base sequence counts
 // that producer's messages to this partition from 0, and wraps to 0 after
 // 2^31-1. The partition remembers the last 8 batches of each producer and
 // answers a repeat of one with its first offset, so keep at most 8 unanswered.
+// A higher producer epoch begins again at sequence 0, and ends the lower ones.
 //   - ReadTo: Makes the write conditional: the writer has read the partition up to this offset. If another conditional
 //
 // batch may be stored there or later, the answer is OUT_OF_SEQUENCE, and the writer should read on and decide
@@ -5044,15 +6147,25 @@ func (p *Receipt) String() string {
 //   - Replaces: Lower ids that this producer gave up while batches were in doubt. Once this batch
 //
 // is stored the partition takes nothing new under them, so none of those can follow it.
+//   - MayReturn: A partition that has forgotten the producer takes this batch if its sequence is 0, although it may be a retry.
+//
+// Kafka's clients need that, since they keep their ids for ever.
+//   - TransactionalID: Required with a transactional batch, which has the producer id and epoch of a Transactor. The partition is added to
+//
+// that transaction, unless `already_added` says that a Kafka client has done so itself.
+//   - AlreadyAdded
 type PartitionBatch struct {
-	Topic     string  `thrift:"topic,1" db:"topic" json:"topic"`
-	TopicID   int64   `thrift:"topic_id,2" db:"topic_id" json:"topic_id"`
-	Partition int32   `thrift:"partition,3" db:"partition" json:"partition"`
-	Layout    int32   `thrift:"layout,4" db:"layout" json:"layout"`
-	Batch     []byte  `thrift:"batch,5" db:"batch" json:"batch"`
-	ReadTo    *int64  `thrift:"read_to,6" db:"read_to" json:"read_to,omitempty"`
-	InDoubt   bool    `thrift:"in_doubt,7" db:"in_doubt" json:"in_doubt"`
-	Replaces  []int64 `thrift:"replaces,8" db:"replaces" json:"replaces,omitempty"`
+	Topic           string  `thrift:"topic,1" db:"topic" json:"topic"`
+	TopicID         int64   `thrift:"topic_id,2" db:"topic_id" json:"topic_id"`
+	Partition       int32   `thrift:"partition,3" db:"partition" json:"partition"`
+	Layout          int32   `thrift:"layout,4" db:"layout" json:"layout"`
+	Batch           []byte  `thrift:"batch,5" db:"batch" json:"batch"`
+	ReadTo          *int64  `thrift:"read_to,6" db:"read_to" json:"read_to,omitempty"`
+	InDoubt         bool    `thrift:"in_doubt,7" db:"in_doubt" json:"in_doubt"`
+	Replaces        []int64 `thrift:"replaces,8" db:"replaces" json:"replaces,omitempty"`
+	MayReturn       bool    `thrift:"may_return,9" db:"may_return" json:"may_return"`
+	TransactionalID string  `thrift:"transactional_id,10" db:"transactional_id" json:"transactional_id"`
+	AlreadyAdded    bool    `thrift:"already_added,11" db:"already_added" json:"already_added"`
 }
 
 func NewPartitionBatch() *PartitionBatch {
@@ -5097,12 +6210,36 @@ var PartitionBatch_Replaces_DEFAULT []int64
 func (p *PartitionBatch) GetReplaces() []int64 {
 	return p.Replaces
 }
+
+func (p *PartitionBatch) GetMayReturn() bool {
+	return p.MayReturn
+}
+
+var PartitionBatch_TransactionalID_DEFAULT string = ""
+
+func (p *PartitionBatch) GetTransactionalID() string {
+	return p.TransactionalID
+}
+
+var PartitionBatch_AlreadyAdded_DEFAULT bool = false
+
+func (p *PartitionBatch) GetAlreadyAdded() bool {
+	return p.AlreadyAdded
+}
 func (p *PartitionBatch) IsSetReadTo() bool {
 	return p.ReadTo != nil
 }
 
 func (p *PartitionBatch) IsSetReplaces() bool {
 	return p.Replaces != nil
+}
+
+func (p *PartitionBatch) IsSetTransactionalID() bool {
+	return p.TransactionalID != PartitionBatch_TransactionalID_DEFAULT
+}
+
+func (p *PartitionBatch) IsSetAlreadyAdded() bool {
+	return p.AlreadyAdded != PartitionBatch_AlreadyAdded_DEFAULT
 }
 
 func (p *PartitionBatch) Read(ctx context.Context, iprot thrift.TProtocol) error {
@@ -5199,6 +6336,36 @@ func (p *PartitionBatch) Read(ctx context.Context, iprot thrift.TProtocol) error
 					return err
 				}
 			}
+		case 9:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField9(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 10:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField10(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 11:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField11(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -5285,16 +6452,43 @@ func (p *PartitionBatch) ReadField8(ctx context.Context, iprot thrift.TProtocol)
 	tSlice := make([]int64, 0, size)
 	p.Replaces = tSlice
 	for i := 0; i < size; i++ {
-		var _elem16 int64
+		var _elem18 int64
 		if v, err := iprot.ReadI64(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem16 = v
+			_elem18 = v
 		}
-		p.Replaces = append(p.Replaces, _elem16)
+		p.Replaces = append(p.Replaces, _elem18)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *PartitionBatch) ReadField9(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 9: ", err)
+	} else {
+		p.MayReturn = v
+	}
+	return nil
+}
+
+func (p *PartitionBatch) ReadField10(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 10: ", err)
+	} else {
+		p.TransactionalID = v
+	}
+	return nil
+}
+
+func (p *PartitionBatch) ReadField11(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 11: ", err)
+	} else {
+		p.AlreadyAdded = v
 	}
 	return nil
 }
@@ -5326,6 +6520,15 @@ func (p *PartitionBatch) Write(ctx context.Context, oprot thrift.TProtocol) erro
 			return err
 		}
 		if err := p.writeField8(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField9(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField10(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField11(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -5454,6 +6657,49 @@ func (p *PartitionBatch) writeField8(ctx context.Context, oprot thrift.TProtocol
 	return err
 }
 
+func (p *PartitionBatch) writeField9(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "may_return", thrift.BOOL, 9); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 9:may_return: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.MayReturn)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.may_return (9) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 9:may_return: ", p), err)
+	}
+	return err
+}
+
+func (p *PartitionBatch) writeField10(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetTransactionalID() {
+		if err := oprot.WriteFieldBegin(ctx, "transactional_id", thrift.STRING, 10); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 10:transactional_id: ", p), err)
+		}
+		if err := oprot.WriteString(ctx, string(p.TransactionalID)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.transactional_id (10) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 10:transactional_id: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *PartitionBatch) writeField11(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetAlreadyAdded() {
+		if err := oprot.WriteFieldBegin(ctx, "already_added", thrift.BOOL, 11); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 11:already_added: ", p), err)
+		}
+		if err := oprot.WriteBool(ctx, bool(p.AlreadyAdded)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.already_added (11) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 11:already_added: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *PartitionBatch) Equals(other *PartitionBatch) bool {
 	if p == other {
 		return true
@@ -5490,10 +6736,19 @@ func (p *PartitionBatch) Equals(other *PartitionBatch) bool {
 		return false
 	}
 	for i, _tgt := range p.Replaces {
-		_src17 := other.Replaces[i]
-		if _tgt != _src17 {
+		_src19 := other.Replaces[i]
+		if _tgt != _src19 {
 			return false
 		}
+	}
+	if p.MayReturn != other.MayReturn {
+		return false
+	}
+	if p.TransactionalID != other.TransactionalID {
+		return false
+	}
+	if p.AlreadyAdded != other.AlreadyAdded {
+		return false
 	}
 	return true
 }
@@ -5597,11 +6852,11 @@ func (p *ProduceRequest) ReadField1(ctx context.Context, iprot thrift.TProtocol)
 	tSlice := make([]*PartitionBatch, 0, size)
 	p.Batches = tSlice
 	for i := 0; i < size; i++ {
-		_elem18 := &PartitionBatch{}
-		if err := _elem18.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem18), err)
+		_elem20 := &PartitionBatch{}
+		if err := _elem20.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem20), err)
 		}
-		p.Batches = append(p.Batches, _elem18)
+		p.Batches = append(p.Batches, _elem20)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -5709,8 +6964,8 @@ func (p *ProduceRequest) Equals(other *ProduceRequest) bool {
 		return false
 	}
 	for i, _tgt := range p.Batches {
-		_src19 := other.Batches[i]
-		if !_tgt.Equals(_src19) {
+		_src21 := other.Batches[i]
+		if !_tgt.Equals(_src21) {
 			return false
 		}
 	}
@@ -5736,16 +6991,22 @@ func (p *ProduceRequest) String() string {
 //   - Partition
 //   - Offset: The next offset wanted.
 //   - Layout: Unless 0, the partition seems to end where messages of a later layout than this begin.
+//   - MaxBytes: As in FetchRequest, for this position alone. Default: no limit of its own.
+//   - Isolation: Only `fetch` takes another than COMMITTED.
 type Position struct {
-	Topic     string `thrift:"topic,1" db:"topic" json:"topic"`
-	TopicID   int64  `thrift:"topic_id,2" db:"topic_id" json:"topic_id"`
-	Partition int32  `thrift:"partition,3" db:"partition" json:"partition"`
-	Offset    int64  `thrift:"offset,4" db:"offset" json:"offset"`
-	Layout    int32  `thrift:"layout,5" db:"layout" json:"layout"`
+	Topic     string    `thrift:"topic,1" db:"topic" json:"topic"`
+	TopicID   int64     `thrift:"topic_id,2" db:"topic_id" json:"topic_id"`
+	Partition int32     `thrift:"partition,3" db:"partition" json:"partition"`
+	Offset    int64     `thrift:"offset,4" db:"offset" json:"offset"`
+	Layout    int32     `thrift:"layout,5" db:"layout" json:"layout"`
+	MaxBytes  *int32    `thrift:"max_bytes,6" db:"max_bytes" json:"max_bytes,omitempty"`
+	Isolation Isolation `thrift:"isolation,7" db:"isolation" json:"isolation"`
 }
 
 func NewPosition() *Position {
-	return &Position{}
+	return &Position{
+		Isolation: 0,
+	}
 }
 
 func (p *Position) GetTopic() string {
@@ -5767,6 +7028,29 @@ func (p *Position) GetOffset() int64 {
 func (p *Position) GetLayout() int32 {
 	return p.Layout
 }
+
+var Position_MaxBytes_DEFAULT int32
+
+func (p *Position) GetMaxBytes() int32 {
+	if !p.IsSetMaxBytes() {
+		return Position_MaxBytes_DEFAULT
+	}
+	return *p.MaxBytes
+}
+
+var Position_Isolation_DEFAULT Isolation = 0
+
+func (p *Position) GetIsolation() Isolation {
+	return p.Isolation
+}
+func (p *Position) IsSetMaxBytes() bool {
+	return p.MaxBytes != nil
+}
+
+func (p *Position) IsSetIsolation() bool {
+	return p.Isolation != Position_Isolation_DEFAULT
+}
+
 func (p *Position) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
@@ -5824,6 +7108,26 @@ func (p *Position) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 5:
 			if fieldTypeId == thrift.I32 {
 				if err := p.ReadField5(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 6:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField6(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 7:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField7(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -5891,6 +7195,25 @@ func (p *Position) ReadField5(ctx context.Context, iprot thrift.TProtocol) error
 	return nil
 }
 
+func (p *Position) ReadField6(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 6: ", err)
+	} else {
+		p.MaxBytes = &v
+	}
+	return nil
+}
+
+func (p *Position) ReadField7(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 7: ", err)
+	} else {
+		temp := Isolation(v)
+		p.Isolation = temp
+	}
+	return nil
+}
+
 func (p *Position) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Position"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -5909,6 +7232,12 @@ func (p *Position) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField6(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField7(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -5986,6 +7315,36 @@ func (p *Position) writeField5(ctx context.Context, oprot thrift.TProtocol) (err
 	return err
 }
 
+func (p *Position) writeField6(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetMaxBytes() {
+		if err := oprot.WriteFieldBegin(ctx, "max_bytes", thrift.I32, 6); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 6:max_bytes: ", p), err)
+		}
+		if err := oprot.WriteI32(ctx, int32(*p.MaxBytes)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.max_bytes (6) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 6:max_bytes: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Position) writeField7(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetIsolation() {
+		if err := oprot.WriteFieldBegin(ctx, "isolation", thrift.I32, 7); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 7:isolation: ", p), err)
+		}
+		if err := oprot.WriteI32(ctx, int32(p.Isolation)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.isolation (7) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 7:isolation: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *Position) Equals(other *Position) bool {
 	if p == other {
 		return true
@@ -6005,6 +7364,17 @@ func (p *Position) Equals(other *Position) bool {
 		return false
 	}
 	if p.Layout != other.Layout {
+		return false
+	}
+	if p.MaxBytes != other.MaxBytes {
+		if p.MaxBytes == nil || other.MaxBytes == nil {
+			return false
+		}
+		if (*p.MaxBytes) != (*other.MaxBytes) {
+			return false
+		}
+	}
+	if p.Isolation != other.Isolation {
 		return false
 	}
 	return true
@@ -6141,11 +7511,13 @@ func (p *FetchRequest) ReadField1(ctx context.Context, iprot thrift.TProtocol) e
 	tSlice := make([]*Position, 0, size)
 	p.Positions = tSlice
 	for i := 0; i < size; i++ {
-		_elem20 := &Position{}
-		if err := _elem20.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem20), err)
+		_elem22 := &Position{
+			Isolation: 0,
 		}
-		p.Positions = append(p.Positions, _elem20)
+		if err := _elem22.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem22), err)
+		}
+		p.Positions = append(p.Positions, _elem22)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -6302,8 +7674,8 @@ func (p *FetchRequest) Equals(other *FetchRequest) bool {
 		return false
 	}
 	for i, _tgt := range p.Positions {
-		_src21 := other.Positions[i]
-		if !_tgt.Equals(_src21) {
+		_src23 := other.Positions[i]
+		if !_tgt.Equals(_src23) {
 			return false
 		}
 	}
@@ -6330,13 +7702,17 @@ func (p *FetchRequest) String() string {
 }
 
 // Attributes:
-//   - Batch: As produced, with its base offset. It may begin before the offset asked for. Check its CRC.
+//   - Batch: As produced, with its base offset. It may begin before the offset asked for. Check its CRC. After compaction its
+//
+// records' offsets may not be consecutive.
 //   - AppendTime: When the owner stored it. It never goes back within a partition.
 //   - Layout: The topic's layout when it was stored.
+//   - RemovedBefore: How many offsets just before the batch have nothing to read, as in a Gap that is COMPACTED.
 type StoredBatch struct {
-	Batch      []byte `thrift:"batch,1" db:"batch" json:"batch"`
-	AppendTime int64  `thrift:"append_time,2" db:"append_time" json:"append_time"`
-	Layout     int32  `thrift:"layout,3" db:"layout" json:"layout"`
+	Batch         []byte `thrift:"batch,1" db:"batch" json:"batch"`
+	AppendTime    int64  `thrift:"append_time,2" db:"append_time" json:"append_time"`
+	Layout        int32  `thrift:"layout,3" db:"layout" json:"layout"`
+	RemovedBefore int64  `thrift:"removed_before,4" db:"removed_before" json:"removed_before"`
 }
 
 func NewStoredBatch() *StoredBatch {
@@ -6354,6 +7730,16 @@ func (p *StoredBatch) GetAppendTime() int64 {
 func (p *StoredBatch) GetLayout() int32 {
 	return p.Layout
 }
+
+var StoredBatch_RemovedBefore_DEFAULT int64 = 0
+
+func (p *StoredBatch) GetRemovedBefore() int64 {
+	return p.RemovedBefore
+}
+func (p *StoredBatch) IsSetRemovedBefore() bool {
+	return p.RemovedBefore != StoredBatch_RemovedBefore_DEFAULT
+}
+
 func (p *StoredBatch) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
@@ -6391,6 +7777,16 @@ func (p *StoredBatch) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 3:
 			if fieldTypeId == thrift.I32 {
 				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField4(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -6440,6 +7836,15 @@ func (p *StoredBatch) ReadField3(ctx context.Context, iprot thrift.TProtocol) er
 	return nil
 }
 
+func (p *StoredBatch) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 4: ", err)
+	} else {
+		p.RemovedBefore = v
+	}
+	return nil
+}
+
 func (p *StoredBatch) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "StoredBatch"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -6452,6 +7857,9 @@ func (p *StoredBatch) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -6503,6 +7911,21 @@ func (p *StoredBatch) writeField3(ctx context.Context, oprot thrift.TProtocol) (
 	return err
 }
 
+func (p *StoredBatch) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetRemovedBefore() {
+		if err := oprot.WriteFieldBegin(ctx, "removed_before", thrift.I64, 4); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:removed_before: ", p), err)
+		}
+		if err := oprot.WriteI64(ctx, int64(p.RemovedBefore)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.removed_before (4) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 4:removed_before: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *StoredBatch) Equals(other *StoredBatch) bool {
 	if p == other {
 		return true
@@ -6516,6 +7939,9 @@ func (p *StoredBatch) Equals(other *StoredBatch) bool {
 		return false
 	}
 	if p.Layout != other.Layout {
+		return false
+	}
+	if p.RemovedBefore != other.RemovedBefore {
 		return false
 	}
 	return true
@@ -6535,7 +7961,7 @@ func (p *StoredBatch) String() string {
 //   - Batches
 //   - Gap
 //   - Error
-//   - EndOffset: The next offset to be written.
+//   - EndOffset: The next offset to be written, or the first of an open transaction.
 type Fetched struct {
 	Position  int32          `thrift:"position,1" db:"position" json:"position"`
 	Batches   []*StoredBatch `thrift:"batches,2" db:"batches" json:"batches"`
@@ -6681,11 +8107,11 @@ func (p *Fetched) ReadField2(ctx context.Context, iprot thrift.TProtocol) error 
 	tSlice := make([]*StoredBatch, 0, size)
 	p.Batches = tSlice
 	for i := 0; i < size; i++ {
-		_elem22 := &StoredBatch{}
-		if err := _elem22.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem22), err)
+		_elem24 := &StoredBatch{}
+		if err := _elem24.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem24), err)
 		}
-		p.Batches = append(p.Batches, _elem22)
+		p.Batches = append(p.Batches, _elem24)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -6838,8 +8264,8 @@ func (p *Fetched) Equals(other *Fetched) bool {
 		return false
 	}
 	for i, _tgt := range p.Batches {
-		_src23 := other.Batches[i]
-		if !_tgt.Equals(_src23) {
+		_src25 := other.Batches[i]
+		if !_tgt.Equals(_src25) {
 			return false
 		}
 	}
@@ -6938,11 +8364,11 @@ func (p *FetchResponse) ReadField1(ctx context.Context, iprot thrift.TProtocol) 
 	tSlice := make([]*Fetched, 0, size)
 	p.Results = tSlice
 	for i := 0; i < size; i++ {
-		_elem24 := &Fetched{}
-		if err := _elem24.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem24), err)
+		_elem26 := &Fetched{}
+		if err := _elem26.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem26), err)
 		}
-		p.Results = append(p.Results, _elem24)
+		p.Results = append(p.Results, _elem26)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -7024,8 +8450,8 @@ func (p *FetchResponse) Equals(other *FetchResponse) bool {
 		return false
 	}
 	for i, _tgt := range p.Results {
-		_src25 := other.Results[i]
-		if !_tgt.Equals(_src25) {
+		_src27 := other.Results[i]
+		if !_tgt.Equals(_src27) {
 			return false
 		}
 	}
@@ -7257,7 +8683,7 @@ func (p *StoredMessage) String() string {
 //   - Gap
 //   - Error
 //   - NextOffset: The offset to ask for next.
-//   - EndOffset: The next offset to be written.
+//   - EndOffset: The next offset to be written, or the first of an open transaction.
 type Received struct {
 	Position   int32            `thrift:"position,1" db:"position" json:"position"`
 	Messages   []*StoredMessage `thrift:"messages,2" db:"messages" json:"messages"`
@@ -7418,11 +8844,11 @@ func (p *Received) ReadField2(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]*StoredMessage, 0, size)
 	p.Messages = tSlice
 	for i := 0; i < size; i++ {
-		_elem26 := &StoredMessage{}
-		if err := _elem26.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem26), err)
+		_elem28 := &StoredMessage{}
+		if err := _elem28.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem28), err)
 		}
-		p.Messages = append(p.Messages, _elem26)
+		p.Messages = append(p.Messages, _elem28)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -7600,8 +9026,8 @@ func (p *Received) Equals(other *Received) bool {
 		return false
 	}
 	for i, _tgt := range p.Messages {
-		_src27 := other.Messages[i]
-		if !_tgt.Equals(_src27) {
+		_src29 := other.Messages[i]
+		if !_tgt.Equals(_src29) {
 			return false
 		}
 	}
@@ -7633,16 +9059,22 @@ func (p *Received) String() string {
 //   - Partition
 //   - Time: An append time to search for.
 //   - BacklogFrom: An offset to measure the backlog from.
+//   - Timestamp: Instead of `time`: search for the first message whose own timestamp is this or later.
+//   - Isolation: Only with COMMITTED does a backlog leave out markers and aborted messages.
 type SeekQuery struct {
-	Topic       string `thrift:"topic,1" db:"topic" json:"topic"`
-	TopicID     int64  `thrift:"topic_id,2" db:"topic_id" json:"topic_id"`
-	Partition   int32  `thrift:"partition,3" db:"partition" json:"partition"`
-	Time        *int64 `thrift:"time,4" db:"time" json:"time,omitempty"`
-	BacklogFrom *int64 `thrift:"backlog_from,5" db:"backlog_from" json:"backlog_from,omitempty"`
+	Topic       string    `thrift:"topic,1" db:"topic" json:"topic"`
+	TopicID     int64     `thrift:"topic_id,2" db:"topic_id" json:"topic_id"`
+	Partition   int32     `thrift:"partition,3" db:"partition" json:"partition"`
+	Time        *int64    `thrift:"time,4" db:"time" json:"time,omitempty"`
+	BacklogFrom *int64    `thrift:"backlog_from,5" db:"backlog_from" json:"backlog_from,omitempty"`
+	Timestamp   *int64    `thrift:"timestamp,6" db:"timestamp" json:"timestamp,omitempty"`
+	Isolation   Isolation `thrift:"isolation,7" db:"isolation" json:"isolation"`
 }
 
 func NewSeekQuery() *SeekQuery {
-	return &SeekQuery{}
+	return &SeekQuery{
+		Isolation: 0,
+	}
 }
 
 func (p *SeekQuery) GetTopic() string {
@@ -7674,12 +9106,35 @@ func (p *SeekQuery) GetBacklogFrom() int64 {
 	}
 	return *p.BacklogFrom
 }
+
+var SeekQuery_Timestamp_DEFAULT int64
+
+func (p *SeekQuery) GetTimestamp() int64 {
+	if !p.IsSetTimestamp() {
+		return SeekQuery_Timestamp_DEFAULT
+	}
+	return *p.Timestamp
+}
+
+var SeekQuery_Isolation_DEFAULT Isolation = 0
+
+func (p *SeekQuery) GetIsolation() Isolation {
+	return p.Isolation
+}
 func (p *SeekQuery) IsSetTime() bool {
 	return p.Time != nil
 }
 
 func (p *SeekQuery) IsSetBacklogFrom() bool {
 	return p.BacklogFrom != nil
+}
+
+func (p *SeekQuery) IsSetTimestamp() bool {
+	return p.Timestamp != nil
+}
+
+func (p *SeekQuery) IsSetIsolation() bool {
+	return p.Isolation != SeekQuery_Isolation_DEFAULT
 }
 
 func (p *SeekQuery) Read(ctx context.Context, iprot thrift.TProtocol) error {
@@ -7739,6 +9194,26 @@ func (p *SeekQuery) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 5:
 			if fieldTypeId == thrift.I64 {
 				if err := p.ReadField5(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 6:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField6(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 7:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField7(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -7806,6 +9281,25 @@ func (p *SeekQuery) ReadField5(ctx context.Context, iprot thrift.TProtocol) erro
 	return nil
 }
 
+func (p *SeekQuery) ReadField6(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 6: ", err)
+	} else {
+		p.Timestamp = &v
+	}
+	return nil
+}
+
+func (p *SeekQuery) ReadField7(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 7: ", err)
+	} else {
+		temp := Isolation(v)
+		p.Isolation = temp
+	}
+	return nil
+}
+
 func (p *SeekQuery) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "SeekQuery"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -7824,6 +9318,12 @@ func (p *SeekQuery) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField6(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField7(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -7905,6 +9405,36 @@ func (p *SeekQuery) writeField5(ctx context.Context, oprot thrift.TProtocol) (er
 	return err
 }
 
+func (p *SeekQuery) writeField6(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetTimestamp() {
+		if err := oprot.WriteFieldBegin(ctx, "timestamp", thrift.I64, 6); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 6:timestamp: ", p), err)
+		}
+		if err := oprot.WriteI64(ctx, int64(*p.Timestamp)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.timestamp (6) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 6:timestamp: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *SeekQuery) writeField7(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetIsolation() {
+		if err := oprot.WriteFieldBegin(ctx, "isolation", thrift.I32, 7); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 7:isolation: ", p), err)
+		}
+		if err := oprot.WriteI32(ctx, int32(p.Isolation)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.isolation (7) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 7:isolation: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *SeekQuery) Equals(other *SeekQuery) bool {
 	if p == other {
 		return true
@@ -7935,6 +9465,17 @@ func (p *SeekQuery) Equals(other *SeekQuery) bool {
 		if (*p.BacklogFrom) != (*other.BacklogFrom) {
 			return false
 		}
+	}
+	if p.Timestamp != other.Timestamp {
+		if p.Timestamp == nil || other.Timestamp == nil {
+			return false
+		}
+		if (*p.Timestamp) != (*other.Timestamp) {
+			return false
+		}
+	}
+	if p.Isolation != other.Isolation {
+		return false
 	}
 	return true
 }
@@ -8038,11 +9579,13 @@ func (p *SeekRequest) ReadField1(ctx context.Context, iprot thrift.TProtocol) er
 	tSlice := make([]*SeekQuery, 0, size)
 	p.Queries = tSlice
 	for i := 0; i < size; i++ {
-		_elem28 := &SeekQuery{}
-		if err := _elem28.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem28), err)
+		_elem30 := &SeekQuery{
+			Isolation: 0,
 		}
-		p.Queries = append(p.Queries, _elem28)
+		if err := _elem30.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem30), err)
+		}
+		p.Queries = append(p.Queries, _elem30)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -8149,8 +9692,8 @@ func (p *SeekRequest) Equals(other *SeekRequest) bool {
 		return false
 	}
 	for i, _tgt := range p.Queries {
-		_src29 := other.Queries[i]
-		if !_tgt.Equals(_src29) {
+		_src31 := other.Queries[i]
+		if !_tgt.Equals(_src31) {
 			return false
 		}
 	}
@@ -8171,7 +9714,7 @@ func (p *SeekRequest) String() string {
 }
 
 // Attributes:
-//   - StartOffset: The earliest offset held, and the next to be written.
+//   - StartOffset: The earliest offset held, and the next to be written or, unless UNCOMMITTED, the first of an open transaction.
 //   - EndOffset
 //   - Offset: The first offset appended at or after the time asked for, else `end_offset`.
 //   - Error
@@ -8181,15 +9724,25 @@ func (p *SeekRequest) String() string {
 //   - BacklogTime
 //   - BacklogBytes: About how many stored bytes those messages take.
 //   - Stall: Why the partition refuses writes; empty if it takes them.
+//   - Timestamp: With a query's `timestamp`, that of the message at `offset`. It is unset if no message has been found.
+//   - MessageEnd: The offset after the last message. It is below `end_offset` only if the partition ends with a gap.
+//   - StoredBytes: The stored bytes of one replica.
+//   - OpenTransaction: Set while a transaction is open in the partition, with the next offset to be written.
+//   - UncommittedEnd
 type Offsets struct {
-	StartOffset  int64       `thrift:"start_offset,1" db:"start_offset" json:"start_offset"`
-	EndOffset    int64       `thrift:"end_offset,2" db:"end_offset" json:"end_offset"`
-	Offset       int64       `thrift:"offset,3" db:"offset" json:"offset"`
-	Error        *QuireError `thrift:"error,4" db:"error" json:"error,omitempty"`
-	Backlog      int64       `thrift:"backlog,5" db:"backlog" json:"backlog"`
-	BacklogTime  int64       `thrift:"backlog_time,6" db:"backlog_time" json:"backlog_time"`
-	BacklogBytes int64       `thrift:"backlog_bytes,7" db:"backlog_bytes" json:"backlog_bytes"`
-	Stall        string      `thrift:"stall,8" db:"stall" json:"stall"`
+	StartOffset     int64            `thrift:"start_offset,1" db:"start_offset" json:"start_offset"`
+	EndOffset       int64            `thrift:"end_offset,2" db:"end_offset" json:"end_offset"`
+	Offset          int64            `thrift:"offset,3" db:"offset" json:"offset"`
+	Error           *QuireError      `thrift:"error,4" db:"error" json:"error,omitempty"`
+	Backlog         int64            `thrift:"backlog,5" db:"backlog" json:"backlog"`
+	BacklogTime     int64            `thrift:"backlog_time,6" db:"backlog_time" json:"backlog_time"`
+	BacklogBytes    int64            `thrift:"backlog_bytes,7" db:"backlog_bytes" json:"backlog_bytes"`
+	Stall           string           `thrift:"stall,8" db:"stall" json:"stall"`
+	Timestamp       *int64           `thrift:"timestamp,9" db:"timestamp" json:"timestamp,omitempty"`
+	MessageEnd      int64            `thrift:"message_end,10" db:"message_end" json:"message_end"`
+	StoredBytes     int64            `thrift:"stored_bytes,11" db:"stored_bytes" json:"stored_bytes"`
+	OpenTransaction *OpenTransaction `thrift:"open_transaction,12" db:"open_transaction" json:"open_transaction,omitempty"`
+	UncommittedEnd  *int64           `thrift:"uncommitted_end,13" db:"uncommitted_end" json:"uncommitted_end,omitempty"`
 }
 
 func NewOffsets() *Offsets {
@@ -8232,8 +9785,55 @@ func (p *Offsets) GetBacklogBytes() int64 {
 func (p *Offsets) GetStall() string {
 	return p.Stall
 }
+
+var Offsets_Timestamp_DEFAULT int64
+
+func (p *Offsets) GetTimestamp() int64 {
+	if !p.IsSetTimestamp() {
+		return Offsets_Timestamp_DEFAULT
+	}
+	return *p.Timestamp
+}
+
+func (p *Offsets) GetMessageEnd() int64 {
+	return p.MessageEnd
+}
+
+func (p *Offsets) GetStoredBytes() int64 {
+	return p.StoredBytes
+}
+
+var Offsets_OpenTransaction_DEFAULT *OpenTransaction
+
+func (p *Offsets) GetOpenTransaction() *OpenTransaction {
+	if !p.IsSetOpenTransaction() {
+		return Offsets_OpenTransaction_DEFAULT
+	}
+	return p.OpenTransaction
+}
+
+var Offsets_UncommittedEnd_DEFAULT int64
+
+func (p *Offsets) GetUncommittedEnd() int64 {
+	if !p.IsSetUncommittedEnd() {
+		return Offsets_UncommittedEnd_DEFAULT
+	}
+	return *p.UncommittedEnd
+}
 func (p *Offsets) IsSetError() bool {
 	return p.Error != nil
+}
+
+func (p *Offsets) IsSetTimestamp() bool {
+	return p.Timestamp != nil
+}
+
+func (p *Offsets) IsSetOpenTransaction() bool {
+	return p.OpenTransaction != nil
+}
+
+func (p *Offsets) IsSetUncommittedEnd() bool {
+	return p.UncommittedEnd != nil
 }
 
 func (p *Offsets) Read(ctx context.Context, iprot thrift.TProtocol) error {
@@ -8330,6 +9930,56 @@ func (p *Offsets) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 9:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField9(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 10:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField10(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 11:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField11(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 12:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField12(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 13:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField13(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -8416,6 +10066,50 @@ func (p *Offsets) ReadField8(ctx context.Context, iprot thrift.TProtocol) error 
 	return nil
 }
 
+func (p *Offsets) ReadField9(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 9: ", err)
+	} else {
+		p.Timestamp = &v
+	}
+	return nil
+}
+
+func (p *Offsets) ReadField10(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 10: ", err)
+	} else {
+		p.MessageEnd = v
+	}
+	return nil
+}
+
+func (p *Offsets) ReadField11(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 11: ", err)
+	} else {
+		p.StoredBytes = v
+	}
+	return nil
+}
+
+func (p *Offsets) ReadField12(ctx context.Context, iprot thrift.TProtocol) error {
+	p.OpenTransaction = &OpenTransaction{}
+	if err := p.OpenTransaction.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.OpenTransaction), err)
+	}
+	return nil
+}
+
+func (p *Offsets) ReadField13(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 13: ", err)
+	} else {
+		p.UncommittedEnd = &v
+	}
+	return nil
+}
+
 func (p *Offsets) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Offsets"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -8443,6 +10137,21 @@ func (p *Offsets) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField8(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField9(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField10(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField11(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField12(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField13(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -8561,6 +10270,77 @@ func (p *Offsets) writeField8(ctx context.Context, oprot thrift.TProtocol) (err 
 	return err
 }
 
+func (p *Offsets) writeField9(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetTimestamp() {
+		if err := oprot.WriteFieldBegin(ctx, "timestamp", thrift.I64, 9); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 9:timestamp: ", p), err)
+		}
+		if err := oprot.WriteI64(ctx, int64(*p.Timestamp)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.timestamp (9) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 9:timestamp: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Offsets) writeField10(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "message_end", thrift.I64, 10); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 10:message_end: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.MessageEnd)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.message_end (10) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 10:message_end: ", p), err)
+	}
+	return err
+}
+
+func (p *Offsets) writeField11(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "stored_bytes", thrift.I64, 11); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 11:stored_bytes: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.StoredBytes)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.stored_bytes (11) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 11:stored_bytes: ", p), err)
+	}
+	return err
+}
+
+func (p *Offsets) writeField12(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetOpenTransaction() {
+		if err := oprot.WriteFieldBegin(ctx, "open_transaction", thrift.STRUCT, 12); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 12:open_transaction: ", p), err)
+		}
+		if err := p.OpenTransaction.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.OpenTransaction), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 12:open_transaction: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Offsets) writeField13(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetUncommittedEnd() {
+		if err := oprot.WriteFieldBegin(ctx, "uncommitted_end", thrift.I64, 13); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 13:uncommitted_end: ", p), err)
+		}
+		if err := oprot.WriteI64(ctx, int64(*p.UncommittedEnd)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.uncommitted_end (13) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 13:uncommitted_end: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *Offsets) Equals(other *Offsets) bool {
 	if p == other {
 		return true
@@ -8591,6 +10371,31 @@ func (p *Offsets) Equals(other *Offsets) bool {
 	if p.Stall != other.Stall {
 		return false
 	}
+	if p.Timestamp != other.Timestamp {
+		if p.Timestamp == nil || other.Timestamp == nil {
+			return false
+		}
+		if (*p.Timestamp) != (*other.Timestamp) {
+			return false
+		}
+	}
+	if p.MessageEnd != other.MessageEnd {
+		return false
+	}
+	if p.StoredBytes != other.StoredBytes {
+		return false
+	}
+	if !p.OpenTransaction.Equals(other.OpenTransaction) {
+		return false
+	}
+	if p.UncommittedEnd != other.UncommittedEnd {
+		if p.UncommittedEnd == nil || other.UncommittedEnd == nil {
+			return false
+		}
+		if (*p.UncommittedEnd) != (*other.UncommittedEnd) {
+			return false
+		}
+	}
 	return true
 }
 
@@ -8613,10 +10418,10 @@ func (p *Offsets) String() string {
 // A grant that is no longer listed is lost: stop reading, and commit nothing.
 //
 // Attributes:
-//   - Group: The rules for a topic's name apply to this and to `member`. The group is created if it is missing.
-//   - Member: Random, or fixed. A process that joins under the id of a member takes its
+//   - Group: 1 to 249 bytes of printable text; not "." or "..". The group is created if it is missing.
+//   - Member: Random, or fixed, by the rules for a topic's name. A process that joins under the
 //
-// place and its partitions, with new grants and no rebalance.
+// id of a member takes its place and its partitions, with new grants and no rebalance.
 //   - Token: A random number other than 0, which tells this process from others with the same id. It is no access token.
 //   - Version: The version of the last Assignment received, or 0 to join.
 //   - Topics: `topics`, `session_ms` and `plans` are read only when joining. At most 1,000 topics.
@@ -8872,13 +10677,13 @@ func (p *Heartbeat) ReadField5(ctx context.Context, iprot thrift.TProtocol) erro
 	tSlice := make([]string, 0, size)
 	p.Topics = tSlice
 	for i := 0; i < size; i++ {
-		var _elem30 string
+		var _elem32 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem30 = v
+			_elem32 = v
 		}
-		p.Topics = append(p.Topics, _elem30)
+		p.Topics = append(p.Topics, _elem32)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -8921,13 +10726,13 @@ func (p *Heartbeat) ReadField9(ctx context.Context, iprot thrift.TProtocol) erro
 	tSlice := make([]int64, 0, size)
 	p.Paused = tSlice
 	for i := 0; i < size; i++ {
-		var _elem31 int64
+		var _elem33 int64
 		if v, err := iprot.ReadI64(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem31 = v
+			_elem33 = v
 		}
-		p.Paused = append(p.Paused, _elem31)
+		p.Paused = append(p.Paused, _elem33)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -9182,8 +10987,8 @@ func (p *Heartbeat) Equals(other *Heartbeat) bool {
 		return false
 	}
 	for i, _tgt := range p.Topics {
-		_src32 := other.Topics[i]
-		if _tgt != _src32 {
+		_src34 := other.Topics[i]
+		if _tgt != _src34 {
 			return false
 		}
 	}
@@ -9200,8 +11005,8 @@ func (p *Heartbeat) Equals(other *Heartbeat) bool {
 		return false
 	}
 	for i, _tgt := range p.Paused {
-		_src33 := other.Paused[i]
-		if _tgt != _src33 {
+		_src35 := other.Paused[i]
+		if _tgt != _src35 {
 			return false
 		}
 	}
@@ -9926,13 +11731,13 @@ func (p *Member) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.Topics = tSlice
 	for i := 0; i < size; i++ {
-		var _elem34 string
+		var _elem36 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem34 = v
+			_elem36 = v
 		}
-		p.Topics = append(p.Topics, _elem34)
+		p.Topics = append(p.Topics, _elem36)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -10008,8 +11813,8 @@ func (p *Member) Equals(other *Member) bool {
 		return false
 	}
 	for i, _tgt := range p.Topics {
-		_src35 := other.Topics[i]
-		if _tgt != _src35 {
+		_src37 := other.Topics[i]
+		if _tgt != _src37 {
 			return false
 		}
 	}
@@ -10126,11 +11931,11 @@ func (p *PlanRequest) ReadField2(ctx context.Context, iprot thrift.TProtocol) er
 	tSlice := make([]*Member, 0, size)
 	p.Members = tSlice
 	for i := 0; i < size; i++ {
-		_elem36 := &Member{}
-		if err := _elem36.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem36), err)
+		_elem38 := &Member{}
+		if err := _elem38.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem38), err)
 		}
-		p.Members = append(p.Members, _elem36)
+		p.Members = append(p.Members, _elem38)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -10146,11 +11951,11 @@ func (p *PlanRequest) ReadField3(ctx context.Context, iprot thrift.TProtocol) er
 	tSlice := make([]*Share, 0, size)
 	p.Shares = tSlice
 	for i := 0; i < size; i++ {
-		_elem37 := &Share{}
-		if err := _elem37.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem37), err)
+		_elem39 := &Share{}
+		if err := _elem39.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem39), err)
 		}
-		p.Shares = append(p.Shares, _elem37)
+		p.Shares = append(p.Shares, _elem39)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -10250,8 +12055,8 @@ func (p *PlanRequest) Equals(other *PlanRequest) bool {
 		return false
 	}
 	for i, _tgt := range p.Members {
-		_src38 := other.Members[i]
-		if !_tgt.Equals(_src38) {
+		_src40 := other.Members[i]
+		if !_tgt.Equals(_src40) {
 			return false
 		}
 	}
@@ -10259,8 +12064,8 @@ func (p *PlanRequest) Equals(other *PlanRequest) bool {
 		return false
 	}
 	for i, _tgt := range p.Shares {
-		_src39 := other.Shares[i]
-		if !_tgt.Equals(_src39) {
+		_src41 := other.Shares[i]
+		if !_tgt.Equals(_src41) {
 			return false
 		}
 	}
@@ -10432,11 +12237,11 @@ func (p *Assignment) ReadField2(ctx context.Context, iprot thrift.TProtocol) err
 	tSlice := make([]*Grant, 0, size)
 	p.Grants = tSlice
 	for i := 0; i < size; i++ {
-		_elem40 := &Grant{}
-		if err := _elem40.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem40), err)
+		_elem42 := &Grant{}
+		if err := _elem42.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem42), err)
 		}
-		p.Grants = append(p.Grants, _elem40)
+		p.Grants = append(p.Grants, _elem42)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -10613,8 +12418,8 @@ func (p *Assignment) Equals(other *Assignment) bool {
 		return false
 	}
 	for i, _tgt := range p.Grants {
-		_src41 := other.Grants[i]
-		if !_tgt.Equals(_src41) {
+		_src43 := other.Grants[i]
+		if !_tgt.Equals(_src43) {
 			return false
 		}
 	}
@@ -11449,13 +13254,13 @@ func (p *GroupSummary) ReadField3(ctx context.Context, iprot thrift.TProtocol) e
 	tSlice := make([]string, 0, size)
 	p.Topics = tSlice
 	for i := 0; i < size; i++ {
-		var _elem42 string
+		var _elem44 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem42 = v
+			_elem44 = v
 		}
-		p.Topics = append(p.Topics, _elem42)
+		p.Topics = append(p.Topics, _elem44)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -11550,8 +13355,8 @@ func (p *GroupSummary) Equals(other *GroupSummary) bool {
 		return false
 	}
 	for i, _tgt := range p.Topics {
-		_src43 := other.Topics[i]
-		if _tgt != _src43 {
+		_src45 := other.Topics[i]
+		if _tgt != _src45 {
 			return false
 		}
 	}
@@ -12078,12 +13883,14 @@ func (p *GroupPartition) String() string {
 //   - Leader: A member's id; empty while there is none.
 //   - Members
 //   - Partitions
+//   - Protocol: What its members speak: "quire" or "kafka". It is empty while there are none.
 type GroupDescription struct {
 	Name        string            `thrift:"name,1" db:"name" json:"name"`
 	Coordinator string            `thrift:"coordinator,2" db:"coordinator" json:"coordinator"`
 	Leader      string            `thrift:"leader,3" db:"leader" json:"leader"`
 	Members     []*Member         `thrift:"members,4" db:"members" json:"members"`
 	Partitions  []*GroupPartition `thrift:"partitions,5" db:"partitions" json:"partitions"`
+	Protocol    string            `thrift:"protocol,6" db:"protocol" json:"protocol"`
 }
 
 func NewGroupDescription() *GroupDescription {
@@ -12108,6 +13915,10 @@ func (p *GroupDescription) GetMembers() []*Member {
 
 func (p *GroupDescription) GetPartitions() []*GroupPartition {
 	return p.Partitions
+}
+
+func (p *GroupDescription) GetProtocol() string {
+	return p.Protocol
 }
 func (p *GroupDescription) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -12173,6 +13984,16 @@ func (p *GroupDescription) Read(ctx context.Context, iprot thrift.TProtocol) err
 					return err
 				}
 			}
+		case 6:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField6(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -12223,11 +14044,11 @@ func (p *GroupDescription) ReadField4(ctx context.Context, iprot thrift.TProtoco
 	tSlice := make([]*Member, 0, size)
 	p.Members = tSlice
 	for i := 0; i < size; i++ {
-		_elem44 := &Member{}
-		if err := _elem44.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem44), err)
+		_elem46 := &Member{}
+		if err := _elem46.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem46), err)
 		}
-		p.Members = append(p.Members, _elem44)
+		p.Members = append(p.Members, _elem46)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -12243,14 +14064,23 @@ func (p *GroupDescription) ReadField5(ctx context.Context, iprot thrift.TProtoco
 	tSlice := make([]*GroupPartition, 0, size)
 	p.Partitions = tSlice
 	for i := 0; i < size; i++ {
-		_elem45 := &GroupPartition{}
-		if err := _elem45.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem45), err)
+		_elem47 := &GroupPartition{}
+		if err := _elem47.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem47), err)
 		}
-		p.Partitions = append(p.Partitions, _elem45)
+		p.Partitions = append(p.Partitions, _elem47)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *GroupDescription) ReadField6(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 6: ", err)
+	} else {
+		p.Protocol = v
 	}
 	return nil
 }
@@ -12273,6 +14103,9 @@ func (p *GroupDescription) Write(ctx context.Context, oprot thrift.TProtocol) er
 			return err
 		}
 		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField6(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -12366,6 +14199,19 @@ func (p *GroupDescription) writeField5(ctx context.Context, oprot thrift.TProtoc
 	return err
 }
 
+func (p *GroupDescription) writeField6(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "protocol", thrift.STRING, 6); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 6:protocol: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Protocol)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.protocol (6) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 6:protocol: ", p), err)
+	}
+	return err
+}
+
 func (p *GroupDescription) Equals(other *GroupDescription) bool {
 	if p == other {
 		return true
@@ -12385,8 +14231,8 @@ func (p *GroupDescription) Equals(other *GroupDescription) bool {
 		return false
 	}
 	for i, _tgt := range p.Members {
-		_src46 := other.Members[i]
-		if !_tgt.Equals(_src46) {
+		_src48 := other.Members[i]
+		if !_tgt.Equals(_src48) {
 			return false
 		}
 	}
@@ -12394,10 +14240,13 @@ func (p *GroupDescription) Equals(other *GroupDescription) bool {
 		return false
 	}
 	for i, _tgt := range p.Partitions {
-		_src47 := other.Partitions[i]
-		if !_tgt.Equals(_src47) {
+		_src49 := other.Partitions[i]
+		if !_tgt.Equals(_src49) {
 			return false
 		}
+	}
+	if p.Protocol != other.Protocol {
+		return false
 	}
 	return true
 }
@@ -12407,6 +14256,838 @@ func (p *GroupDescription) String() string {
 		return "<nil>"
 	}
 	return fmt.Sprintf("GroupDescription(%+v)", *p)
+}
+
+// Attributes:
+//   - ID: The transactional id, by the rules for a group's name. If it is empty, the broker makes up one that begins with "~",
+//
+// and that no other token can use.
+//   - TimeoutMs: How long a transaction may be open before it is aborted. Default 1 min, at most 15.
+//   - Nonce: A random number other than 0. A retry that repeats it fences nobody, and gets the same answer.
+type InitTransactorRequest struct {
+	ID        string `thrift:"id,1" db:"id" json:"id"`
+	TimeoutMs int32  `thrift:"timeout_ms,2" db:"timeout_ms" json:"timeout_ms"`
+	Nonce     int64  `thrift:"nonce,3" db:"nonce" json:"nonce"`
+}
+
+func NewInitTransactorRequest() *InitTransactorRequest {
+	return &InitTransactorRequest{}
+}
+
+func (p *InitTransactorRequest) GetID() string {
+	return p.ID
+}
+
+func (p *InitTransactorRequest) GetTimeoutMs() int32 {
+	return p.TimeoutMs
+}
+
+func (p *InitTransactorRequest) GetNonce() int64 {
+	return p.Nonce
+}
+func (p *InitTransactorRequest) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *InitTransactorRequest) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.ID = v
+	}
+	return nil
+}
+
+func (p *InitTransactorRequest) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.TimeoutMs = v
+	}
+	return nil
+}
+
+func (p *InitTransactorRequest) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Nonce = v
+	}
+	return nil
+}
+
+func (p *InitTransactorRequest) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "InitTransactorRequest"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *InitTransactorRequest) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "id", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:id: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.ID)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.id (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:id: ", p), err)
+	}
+	return err
+}
+
+func (p *InitTransactorRequest) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "timeout_ms", thrift.I32, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:timeout_ms: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.TimeoutMs)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.timeout_ms (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:timeout_ms: ", p), err)
+	}
+	return err
+}
+
+func (p *InitTransactorRequest) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "nonce", thrift.I64, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:nonce: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Nonce)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.nonce (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:nonce: ", p), err)
+	}
+	return err
+}
+
+func (p *InitTransactorRequest) Equals(other *InitTransactorRequest) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.ID != other.ID {
+		return false
+	}
+	if p.TimeoutMs != other.TimeoutMs {
+		return false
+	}
+	if p.Nonce != other.Nonce {
+		return false
+	}
+	return true
+}
+
+func (p *InitTransactorRequest) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("InitTransactorRequest(%+v)", *p)
+}
+
+// Attributes:
+//   - Group
+//   - Commits
+type GroupCommits struct {
+	Group   string    `thrift:"group,1" db:"group" json:"group"`
+	Commits []*Commit `thrift:"commits,2" db:"commits" json:"commits"`
+}
+
+func NewGroupCommits() *GroupCommits {
+	return &GroupCommits{}
+}
+
+func (p *GroupCommits) GetGroup() string {
+	return p.Group
+}
+
+func (p *GroupCommits) GetCommits() []*Commit {
+	return p.Commits
+}
+func (p *GroupCommits) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *GroupCommits) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Group = v
+	}
+	return nil
+}
+
+func (p *GroupCommits) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*Commit, 0, size)
+	p.Commits = tSlice
+	for i := 0; i < size; i++ {
+		_elem50 := &Commit{}
+		if err := _elem50.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem50), err)
+		}
+		p.Commits = append(p.Commits, _elem50)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *GroupCommits) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "GroupCommits"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *GroupCommits) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "group", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:group: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Group)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.group (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:group: ", p), err)
+	}
+	return err
+}
+
+func (p *GroupCommits) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "commits", thrift.LIST, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:commits: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Commits)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Commits {
+		if err := v.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:commits: ", p), err)
+	}
+	return err
+}
+
+func (p *GroupCommits) Equals(other *GroupCommits) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Group != other.Group {
+		return false
+	}
+	if len(p.Commits) != len(other.Commits) {
+		return false
+	}
+	for i, _tgt := range p.Commits {
+		_src51 := other.Commits[i]
+		if !_tgt.Equals(_src51) {
+			return false
+		}
+	}
+	return true
+}
+
+func (p *GroupCommits) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("GroupCommits(%+v)", *p)
+}
+
+// Attributes:
+//   - Transactor
+//   - Commit: Commit only after every message has its receipt: one that is still on its way may or may not be included.
+//   - Cursors: Cursors that move if, and only if, the transaction commits. If any grant has ended, it aborts instead.
+type EndTransactionRequest struct {
+	Transactor *Transactor     `thrift:"transactor,1" db:"transactor" json:"transactor"`
+	Commit     bool            `thrift:"commit,2" db:"commit" json:"commit"`
+	Cursors    []*GroupCommits `thrift:"cursors,3" db:"cursors" json:"cursors"`
+}
+
+func NewEndTransactionRequest() *EndTransactionRequest {
+	return &EndTransactionRequest{}
+}
+
+var EndTransactionRequest_Transactor_DEFAULT *Transactor
+
+func (p *EndTransactionRequest) GetTransactor() *Transactor {
+	if !p.IsSetTransactor() {
+		return EndTransactionRequest_Transactor_DEFAULT
+	}
+	return p.Transactor
+}
+
+func (p *EndTransactionRequest) GetCommit() bool {
+	return p.Commit
+}
+
+func (p *EndTransactionRequest) GetCursors() []*GroupCommits {
+	return p.Cursors
+}
+func (p *EndTransactionRequest) IsSetTransactor() bool {
+	return p.Transactor != nil
+}
+
+func (p *EndTransactionRequest) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *EndTransactionRequest) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Transactor = &Transactor{}
+	if err := p.Transactor.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Transactor), err)
+	}
+	return nil
+}
+
+func (p *EndTransactionRequest) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Commit = v
+	}
+	return nil
+}
+
+func (p *EndTransactionRequest) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*GroupCommits, 0, size)
+	p.Cursors = tSlice
+	for i := 0; i < size; i++ {
+		_elem52 := &GroupCommits{}
+		if err := _elem52.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem52), err)
+		}
+		p.Cursors = append(p.Cursors, _elem52)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *EndTransactionRequest) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "EndTransactionRequest"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *EndTransactionRequest) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "transactor", thrift.STRUCT, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:transactor: ", p), err)
+	}
+	if err := p.Transactor.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Transactor), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:transactor: ", p), err)
+	}
+	return err
+}
+
+func (p *EndTransactionRequest) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "commit", thrift.BOOL, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:commit: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Commit)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.commit (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:commit: ", p), err)
+	}
+	return err
+}
+
+func (p *EndTransactionRequest) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "cursors", thrift.LIST, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:cursors: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Cursors)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Cursors {
+		if err := v.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:cursors: ", p), err)
+	}
+	return err
+}
+
+func (p *EndTransactionRequest) Equals(other *EndTransactionRequest) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if !p.Transactor.Equals(other.Transactor) {
+		return false
+	}
+	if p.Commit != other.Commit {
+		return false
+	}
+	if len(p.Cursors) != len(other.Cursors) {
+		return false
+	}
+	for i, _tgt := range p.Cursors {
+		_src53 := other.Cursors[i]
+		if !_tgt.Equals(_src53) {
+			return false
+		}
+	}
+	return true
+}
+
+func (p *EndTransactionRequest) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("EndTransactionRequest(%+v)", *p)
+}
+
+// Attributes:
+//   - Committed
+//   - Reason: Why a commit was aborted: STALE_GRANT, PRODUCER_FENCED, or TRANSACTION_ENDED if it had timed out.
+//   - Following: For the next transaction. It is unset if another producer has taken the id.
+type TransactionOutcome struct {
+	Committed bool        `thrift:"committed,1" db:"committed" json:"committed"`
+	Reason    *QuireError `thrift:"reason,2" db:"reason" json:"reason,omitempty"`
+	Following *Transactor `thrift:"following,3" db:"following" json:"following,omitempty"`
+}
+
+func NewTransactionOutcome() *TransactionOutcome {
+	return &TransactionOutcome{}
+}
+
+func (p *TransactionOutcome) GetCommitted() bool {
+	return p.Committed
+}
+
+var TransactionOutcome_Reason_DEFAULT *QuireError
+
+func (p *TransactionOutcome) GetReason() *QuireError {
+	if !p.IsSetReason() {
+		return TransactionOutcome_Reason_DEFAULT
+	}
+	return p.Reason
+}
+
+var TransactionOutcome_Following_DEFAULT *Transactor
+
+func (p *TransactionOutcome) GetFollowing() *Transactor {
+	if !p.IsSetFollowing() {
+		return TransactionOutcome_Following_DEFAULT
+	}
+	return p.Following
+}
+func (p *TransactionOutcome) IsSetReason() bool {
+	return p.Reason != nil
+}
+
+func (p *TransactionOutcome) IsSetFollowing() bool {
+	return p.Following != nil
+}
+
+func (p *TransactionOutcome) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *TransactionOutcome) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Committed = v
+	}
+	return nil
+}
+
+func (p *TransactionOutcome) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Reason = &QuireError{}
+	if err := p.Reason.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Reason), err)
+	}
+	return nil
+}
+
+func (p *TransactionOutcome) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Following = &Transactor{}
+	if err := p.Following.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Following), err)
+	}
+	return nil
+}
+
+func (p *TransactionOutcome) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "TransactionOutcome"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *TransactionOutcome) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "committed", thrift.BOOL, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:committed: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Committed)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.committed (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:committed: ", p), err)
+	}
+	return err
+}
+
+func (p *TransactionOutcome) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetReason() {
+		if err := oprot.WriteFieldBegin(ctx, "reason", thrift.STRUCT, 2); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:reason: ", p), err)
+		}
+		if err := p.Reason.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Reason), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 2:reason: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *TransactionOutcome) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetFollowing() {
+		if err := oprot.WriteFieldBegin(ctx, "following", thrift.STRUCT, 3); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:following: ", p), err)
+		}
+		if err := p.Following.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Following), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 3:following: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *TransactionOutcome) Equals(other *TransactionOutcome) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Committed != other.Committed {
+		return false
+	}
+	if !p.Reason.Equals(other.Reason) {
+		return false
+	}
+	if !p.Following.Equals(other.Following) {
+		return false
+	}
+	return true
+}
+
+func (p *TransactionOutcome) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("TransactionOutcome(%+v)", *p)
 }
 
 // Attributes:
@@ -12421,6 +15102,13 @@ func (p *GroupDescription) String() string {
 //   - DeadLetter: The dead-letter topic. If it is missing it is created, and keeps messages for ever. Default:
 //
 // the queue's name and ".dead".
+//   - JobTimeoutMs: How long a job may run, from 1 s to 30 days. Default, and -1: no limit. The worker should stop the job then, and
+//
+// answer RETRY. Two seconds later, counting from the lease, the queue fails the attempt itself.
+//   - StartTime: Only for `createQueue`, which takes at most one of them: begin at the first message that was appended at this
+//
+// time or later, or at the topic's end. Default: the earliest message.
+//   - StartAtEnd
 type QueueSettings struct {
 	Topic        string `thrift:"topic,1" db:"topic" json:"topic"`
 	Ordered      bool   `thrift:"ordered,2" db:"ordered" json:"ordered"`
@@ -12429,6 +15117,9 @@ type QueueSettings struct {
 	BackoffMs    int64  `thrift:"backoff_ms,5" db:"backoff_ms" json:"backoff_ms"`
 	MaxBackoffMs int64  `thrift:"max_backoff_ms,6" db:"max_backoff_ms" json:"max_backoff_ms"`
 	DeadLetter   string `thrift:"dead_letter,7" db:"dead_letter" json:"dead_letter"`
+	JobTimeoutMs int64  `thrift:"job_timeout_ms,8" db:"job_timeout_ms" json:"job_timeout_ms"`
+	StartTime    *int64 `thrift:"start_time,9" db:"start_time" json:"start_time,omitempty"`
+	StartAtEnd   bool   `thrift:"start_at_end,10" db:"start_at_end" json:"start_at_end"`
 }
 
 func NewQueueSettings() *QueueSettings {
@@ -12462,6 +15153,27 @@ func (p *QueueSettings) GetMaxBackoffMs() int64 {
 func (p *QueueSettings) GetDeadLetter() string {
 	return p.DeadLetter
 }
+
+func (p *QueueSettings) GetJobTimeoutMs() int64 {
+	return p.JobTimeoutMs
+}
+
+var QueueSettings_StartTime_DEFAULT int64
+
+func (p *QueueSettings) GetStartTime() int64 {
+	if !p.IsSetStartTime() {
+		return QueueSettings_StartTime_DEFAULT
+	}
+	return *p.StartTime
+}
+
+func (p *QueueSettings) GetStartAtEnd() bool {
+	return p.StartAtEnd
+}
+func (p *QueueSettings) IsSetStartTime() bool {
+	return p.StartTime != nil
+}
+
 func (p *QueueSettings) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
@@ -12539,6 +15251,36 @@ func (p *QueueSettings) Read(ctx context.Context, iprot thrift.TProtocol) error 
 		case 7:
 			if fieldTypeId == thrift.STRING {
 				if err := p.ReadField7(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 8:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField8(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 9:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField9(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 10:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField10(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -12624,6 +15366,33 @@ func (p *QueueSettings) ReadField7(ctx context.Context, iprot thrift.TProtocol) 
 	return nil
 }
 
+func (p *QueueSettings) ReadField8(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 8: ", err)
+	} else {
+		p.JobTimeoutMs = v
+	}
+	return nil
+}
+
+func (p *QueueSettings) ReadField9(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 9: ", err)
+	} else {
+		p.StartTime = &v
+	}
+	return nil
+}
+
+func (p *QueueSettings) ReadField10(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 10: ", err)
+	} else {
+		p.StartAtEnd = v
+	}
+	return nil
+}
+
 func (p *QueueSettings) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "QueueSettings"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -12648,6 +15417,15 @@ func (p *QueueSettings) Write(ctx context.Context, oprot thrift.TProtocol) error
 			return err
 		}
 		if err := p.writeField7(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField8(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField9(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField10(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -12751,6 +15529,47 @@ func (p *QueueSettings) writeField7(ctx context.Context, oprot thrift.TProtocol)
 	return err
 }
 
+func (p *QueueSettings) writeField8(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "job_timeout_ms", thrift.I64, 8); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 8:job_timeout_ms: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.JobTimeoutMs)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.job_timeout_ms (8) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 8:job_timeout_ms: ", p), err)
+	}
+	return err
+}
+
+func (p *QueueSettings) writeField9(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetStartTime() {
+		if err := oprot.WriteFieldBegin(ctx, "start_time", thrift.I64, 9); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 9:start_time: ", p), err)
+		}
+		if err := oprot.WriteI64(ctx, int64(*p.StartTime)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.start_time (9) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 9:start_time: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *QueueSettings) writeField10(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "start_at_end", thrift.BOOL, 10); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 10:start_at_end: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.StartAtEnd)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.start_at_end (10) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 10:start_at_end: ", p), err)
+	}
+	return err
+}
+
 func (p *QueueSettings) Equals(other *QueueSettings) bool {
 	if p == other {
 		return true
@@ -12778,6 +15597,20 @@ func (p *QueueSettings) Equals(other *QueueSettings) bool {
 	if p.DeadLetter != other.DeadLetter {
 		return false
 	}
+	if p.JobTimeoutMs != other.JobTimeoutMs {
+		return false
+	}
+	if p.StartTime != other.StartTime {
+		if p.StartTime == nil || other.StartTime == nil {
+			return false
+		}
+		if (*p.StartTime) != (*other.StartTime) {
+			return false
+		}
+	}
+	if p.StartAtEnd != other.StartAtEnd {
+		return false
+	}
 	return true
 }
 
@@ -12792,10 +15625,12 @@ func (p *QueueSettings) String() string {
 //   - Name: The rules for a topic's name apply.
 //   - ID: Never reused.
 //   - Settings
+//   - Paused: It leases no jobs.
 type Queue struct {
 	Name     string         `thrift:"name,1" db:"name" json:"name"`
 	ID       int64          `thrift:"id,2" db:"id" json:"id"`
 	Settings *QueueSettings `thrift:"settings,3" db:"settings" json:"settings"`
+	Paused   bool           `thrift:"paused,4" db:"paused" json:"paused"`
 }
 
 func NewQueue() *Queue {
@@ -12817,6 +15652,10 @@ func (p *Queue) GetSettings() *QueueSettings {
 		return Queue_Settings_DEFAULT
 	}
 	return p.Settings
+}
+
+func (p *Queue) GetPaused() bool {
+	return p.Paused
 }
 func (p *Queue) IsSetSettings() bool {
 	return p.Settings != nil
@@ -12866,6 +15705,16 @@ func (p *Queue) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 4:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -12907,6 +15756,15 @@ func (p *Queue) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
+func (p *Queue) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 4: ", err)
+	} else {
+		p.Paused = v
+	}
+	return nil
+}
+
 func (p *Queue) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Queue"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -12919,6 +15777,9 @@ func (p *Queue) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -12970,6 +15831,19 @@ func (p *Queue) writeField3(ctx context.Context, oprot thrift.TProtocol) (err er
 	return err
 }
 
+func (p *Queue) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "paused", thrift.BOOL, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:paused: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Paused)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.paused (4) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:paused: ", p), err)
+	}
+	return err
+}
+
 func (p *Queue) Equals(other *Queue) bool {
 	if p == other {
 		return true
@@ -12983,6 +15857,9 @@ func (p *Queue) Equals(other *Queue) bool {
 		return false
 	}
 	if !p.Settings.Equals(other.Settings) {
+		return false
+	}
+	if p.Paused != other.Paused {
 		return false
 	}
 	return true
@@ -13007,6 +15884,7 @@ func (p *Queue) String() string {
 // before this one. The jobs of those tries, whose replies were lost, are released without using up an attempt.
 // If `call` is 0 they wait out their lease, which does use one up.
 //   - Retries
+//   - Peek: Lease nothing, and only wait until there are jobs. A worker on several queues waits for all of them so.
 type LeaseRequest struct {
 	Queue   string `thrift:"queue,1" db:"queue" json:"queue"`
 	QueueID int64  `thrift:"queue_id,2" db:"queue_id" json:"queue_id"`
@@ -13016,6 +15894,7 @@ type LeaseRequest struct {
 	Direct  bool   `thrift:"direct,6" db:"direct" json:"direct"`
 	Call    int64  `thrift:"call,7" db:"call" json:"call"`
 	Retries int32  `thrift:"retries,8" db:"retries" json:"retries"`
+	Peek    bool   `thrift:"peek,9" db:"peek" json:"peek"`
 }
 
 func NewLeaseRequest() *LeaseRequest {
@@ -13052,6 +15931,10 @@ func (p *LeaseRequest) GetCall() int64 {
 
 func (p *LeaseRequest) GetRetries() int32 {
 	return p.Retries
+}
+
+func (p *LeaseRequest) GetPeek() bool {
+	return p.Peek
 }
 func (p *LeaseRequest) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -13147,6 +16030,16 @@ func (p *LeaseRequest) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 9:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField9(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -13234,6 +16127,15 @@ func (p *LeaseRequest) ReadField8(ctx context.Context, iprot thrift.TProtocol) e
 	return nil
 }
 
+func (p *LeaseRequest) ReadField9(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 9: ", err)
+	} else {
+		p.Peek = v
+	}
+	return nil
+}
+
 func (p *LeaseRequest) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "LeaseRequest"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -13261,6 +16163,9 @@ func (p *LeaseRequest) Write(ctx context.Context, oprot thrift.TProtocol) error 
 			return err
 		}
 		if err := p.writeField8(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField9(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -13377,6 +16282,19 @@ func (p *LeaseRequest) writeField8(ctx context.Context, oprot thrift.TProtocol) 
 	return err
 }
 
+func (p *LeaseRequest) writeField9(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "peek", thrift.BOOL, 9); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 9:peek: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Peek)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.peek (9) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 9:peek: ", p), err)
+	}
+	return err
+}
+
 func (p *LeaseRequest) Equals(other *LeaseRequest) bool {
 	if p == other {
 		return true
@@ -13405,6 +16323,9 @@ func (p *LeaseRequest) Equals(other *LeaseRequest) bool {
 		return false
 	}
 	if p.Retries != other.Retries {
+		return false
+	}
+	if p.Peek != other.Peek {
 		return false
 	}
 	return true
@@ -13966,13 +16887,15 @@ func (p *Job) String() string {
 }
 
 // Attributes:
-//   - Queue: It may be unset if there are no jobs.
+//   - Queue: It may be unset if there are no jobs. Its `lease_ms` and `job_timeout_ms` hold for these jobs.
 //   - Jobs
 //   - Coordinator: The address of the broker that the queue's calls are forwarded to.
+//   - HasJobs: With `peek`: the queue has jobs, though another worker may take them first.
 type Leased struct {
 	Queue       *Queue `thrift:"queue,1" db:"queue" json:"queue,omitempty"`
 	Jobs        []*Job `thrift:"jobs,2" db:"jobs" json:"jobs"`
 	Coordinator string `thrift:"coordinator,3" db:"coordinator" json:"coordinator"`
+	HasJobs     bool   `thrift:"has_jobs,4" db:"has_jobs" json:"has_jobs"`
 }
 
 func NewLeased() *Leased {
@@ -13994,6 +16917,10 @@ func (p *Leased) GetJobs() []*Job {
 
 func (p *Leased) GetCoordinator() string {
 	return p.Coordinator
+}
+
+func (p *Leased) GetHasJobs() bool {
+	return p.HasJobs
 }
 func (p *Leased) IsSetQueue() bool {
 	return p.Queue != nil
@@ -14043,6 +16970,16 @@ func (p *Leased) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 4:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -14074,11 +17011,11 @@ func (p *Leased) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Job, 0, size)
 	p.Jobs = tSlice
 	for i := 0; i < size; i++ {
-		_elem48 := &Job{}
-		if err := _elem48.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem48), err)
+		_elem54 := &Job{}
+		if err := _elem54.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem54), err)
 		}
-		p.Jobs = append(p.Jobs, _elem48)
+		p.Jobs = append(p.Jobs, _elem54)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -14095,6 +17032,15 @@ func (p *Leased) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
+func (p *Leased) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 4: ", err)
+	} else {
+		p.HasJobs = v
+	}
+	return nil
+}
+
 func (p *Leased) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Leased"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -14107,6 +17053,9 @@ func (p *Leased) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -14168,6 +17117,19 @@ func (p *Leased) writeField3(ctx context.Context, oprot thrift.TProtocol) (err e
 	return err
 }
 
+func (p *Leased) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "has_jobs", thrift.BOOL, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:has_jobs: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.HasJobs)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.has_jobs (4) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:has_jobs: ", p), err)
+	}
+	return err
+}
+
 func (p *Leased) Equals(other *Leased) bool {
 	if p == other {
 		return true
@@ -14181,12 +17143,15 @@ func (p *Leased) Equals(other *Leased) bool {
 		return false
 	}
 	for i, _tgt := range p.Jobs {
-		_src49 := other.Jobs[i]
-		if !_tgt.Equals(_src49) {
+		_src55 := other.Jobs[i]
+		if !_tgt.Equals(_src55) {
 			return false
 		}
 	}
 	if p.Coordinator != other.Coordinator {
+		return false
+	}
+	if p.HasJobs != other.HasJobs {
 		return false
 	}
 	return true
@@ -14609,11 +17574,11 @@ func (p *SettleRequest) ReadField3(ctx context.Context, iprot thrift.TProtocol) 
 	tSlice := make([]*Settlement, 0, size)
 	p.Settlements = tSlice
 	for i := 0; i < size; i++ {
-		_elem50 := &Settlement{}
-		if err := _elem50.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem50), err)
+		_elem56 := &Settlement{}
+		if err := _elem56.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem56), err)
 		}
-		p.Settlements = append(p.Settlements, _elem50)
+		p.Settlements = append(p.Settlements, _elem56)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -14733,8 +17698,8 @@ func (p *SettleRequest) Equals(other *SettleRequest) bool {
 		return false
 	}
 	for i, _tgt := range p.Settlements {
-		_src51 := other.Settlements[i]
-		if !_tgt.Equals(_src51) {
+		_src57 := other.Settlements[i]
+		if !_tgt.Equals(_src57) {
 			return false
 		}
 	}
@@ -14912,6 +17877,1268 @@ func (p *SettleFailure) String() string {
 		return "<nil>"
 	}
 	return fmt.Sprintf("SettleFailure(%+v)", *p)
+}
+
+// Names a job by its message's place in the queue's topic, even if it is a dead letter or has been redriven.
+//
+// Attributes:
+//   - Partition
+//   - Offset
+type JobId struct {
+	Partition int32 `thrift:"partition,1" db:"partition" json:"partition"`
+	Offset    int64 `thrift:"offset,2" db:"offset" json:"offset"`
+}
+
+func NewJobId() *JobId {
+	return &JobId{}
+}
+
+func (p *JobId) GetPartition() int32 {
+	return p.Partition
+}
+
+func (p *JobId) GetOffset() int64 {
+	return p.Offset
+}
+func (p *JobId) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *JobId) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Partition = v
+	}
+	return nil
+}
+
+func (p *JobId) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Offset = v
+	}
+	return nil
+}
+
+func (p *JobId) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "JobId"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *JobId) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "partition", thrift.I32, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:partition: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Partition)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.partition (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:partition: ", p), err)
+	}
+	return err
+}
+
+func (p *JobId) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "offset", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:offset: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Offset)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.offset (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:offset: ", p), err)
+	}
+	return err
+}
+
+func (p *JobId) Equals(other *JobId) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Partition != other.Partition {
+		return false
+	}
+	if p.Offset != other.Offset {
+		return false
+	}
+	return true
+}
+
+func (p *JobId) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("JobId(%+v)", *p)
+}
+
+// Attributes:
+//   - ID
+//   - Key: Its first 1,024 bytes. It is unset if the message has no key, or has been lost.
+//   - State
+//   - Failures: How many attempts have failed, and why the last did, if that has been kept.
+//   - Reason
+//   - Worker: With LEASED, its worker, if that is known; with RETRYING, how long until the retry.
+//   - RetryInMs
+type JobSummary struct {
+	ID        *JobId   `thrift:"id,1" db:"id" json:"id"`
+	Key       []byte   `thrift:"key,2" db:"key" json:"key,omitempty"`
+	State     JobState `thrift:"state,3" db:"state" json:"state"`
+	Failures  int32    `thrift:"failures,4" db:"failures" json:"failures"`
+	Reason    string   `thrift:"reason,5" db:"reason" json:"reason"`
+	Worker    string   `thrift:"worker,6" db:"worker" json:"worker"`
+	RetryInMs int64    `thrift:"retry_in_ms,7" db:"retry_in_ms" json:"retry_in_ms"`
+}
+
+func NewJobSummary() *JobSummary {
+	return &JobSummary{}
+}
+
+var JobSummary_ID_DEFAULT *JobId
+
+func (p *JobSummary) GetID() *JobId {
+	if !p.IsSetID() {
+		return JobSummary_ID_DEFAULT
+	}
+	return p.ID
+}
+
+var JobSummary_Key_DEFAULT []byte
+
+func (p *JobSummary) GetKey() []byte {
+	return p.Key
+}
+
+func (p *JobSummary) GetState() JobState {
+	return p.State
+}
+
+func (p *JobSummary) GetFailures() int32 {
+	return p.Failures
+}
+
+func (p *JobSummary) GetReason() string {
+	return p.Reason
+}
+
+func (p *JobSummary) GetWorker() string {
+	return p.Worker
+}
+
+func (p *JobSummary) GetRetryInMs() int64 {
+	return p.RetryInMs
+}
+func (p *JobSummary) IsSetID() bool {
+	return p.ID != nil
+}
+
+func (p *JobSummary) IsSetKey() bool {
+	return p.Key != nil
+}
+
+func (p *JobSummary) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 5:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField5(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 6:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField6(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 7:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField7(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *JobSummary) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.ID = &JobId{}
+	if err := p.ID.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.ID), err)
+	}
+	return nil
+}
+
+func (p *JobSummary) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBinary(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Key = v
+	}
+	return nil
+}
+
+func (p *JobSummary) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		temp := JobState(v)
+		p.State = temp
+	}
+	return nil
+}
+
+func (p *JobSummary) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 4: ", err)
+	} else {
+		p.Failures = v
+	}
+	return nil
+}
+
+func (p *JobSummary) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 5: ", err)
+	} else {
+		p.Reason = v
+	}
+	return nil
+}
+
+func (p *JobSummary) ReadField6(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 6: ", err)
+	} else {
+		p.Worker = v
+	}
+	return nil
+}
+
+func (p *JobSummary) ReadField7(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 7: ", err)
+	} else {
+		p.RetryInMs = v
+	}
+	return nil
+}
+
+func (p *JobSummary) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "JobSummary"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField6(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField7(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *JobSummary) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "id", thrift.STRUCT, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:id: ", p), err)
+	}
+	if err := p.ID.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.ID), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:id: ", p), err)
+	}
+	return err
+}
+
+func (p *JobSummary) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetKey() {
+		if err := oprot.WriteFieldBegin(ctx, "key", thrift.STRING, 2); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:key: ", p), err)
+		}
+		if err := oprot.WriteBinary(ctx, p.Key); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.key (2) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 2:key: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *JobSummary) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "state", thrift.I32, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:state: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.State)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.state (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:state: ", p), err)
+	}
+	return err
+}
+
+func (p *JobSummary) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "failures", thrift.I32, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:failures: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Failures)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.failures (4) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:failures: ", p), err)
+	}
+	return err
+}
+
+func (p *JobSummary) writeField5(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "reason", thrift.STRING, 5); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:reason: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Reason)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.reason (5) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 5:reason: ", p), err)
+	}
+	return err
+}
+
+func (p *JobSummary) writeField6(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "worker", thrift.STRING, 6); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 6:worker: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Worker)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.worker (6) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 6:worker: ", p), err)
+	}
+	return err
+}
+
+func (p *JobSummary) writeField7(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "retry_in_ms", thrift.I64, 7); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 7:retry_in_ms: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.RetryInMs)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.retry_in_ms (7) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 7:retry_in_ms: ", p), err)
+	}
+	return err
+}
+
+func (p *JobSummary) Equals(other *JobSummary) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if !p.ID.Equals(other.ID) {
+		return false
+	}
+	if bytes.Compare(p.Key, other.Key) != 0 {
+		return false
+	}
+	if p.State != other.State {
+		return false
+	}
+	if p.Failures != other.Failures {
+		return false
+	}
+	if p.Reason != other.Reason {
+		return false
+	}
+	if p.Worker != other.Worker {
+		return false
+	}
+	if p.RetryInMs != other.RetryInMs {
+		return false
+	}
+	return true
+}
+
+func (p *JobSummary) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("JobSummary(%+v)", *p)
+}
+
+// A place in the list of a queue's jobs. Send it back unchanged.
+//
+// Attributes:
+//   - Source
+//   - Position
+type JobCursor struct {
+	Source   int32 `thrift:"source,1" db:"source" json:"source"`
+	Position int64 `thrift:"position,2" db:"position" json:"position"`
+}
+
+func NewJobCursor() *JobCursor {
+	return &JobCursor{}
+}
+
+func (p *JobCursor) GetSource() int32 {
+	return p.Source
+}
+
+func (p *JobCursor) GetPosition() int64 {
+	return p.Position
+}
+func (p *JobCursor) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *JobCursor) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Source = v
+	}
+	return nil
+}
+
+func (p *JobCursor) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Position = v
+	}
+	return nil
+}
+
+func (p *JobCursor) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "JobCursor"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *JobCursor) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "source", thrift.I32, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:source: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Source)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.source (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:source: ", p), err)
+	}
+	return err
+}
+
+func (p *JobCursor) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "position", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:position: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Position)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.position (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:position: ", p), err)
+	}
+	return err
+}
+
+func (p *JobCursor) Equals(other *JobCursor) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Source != other.Source {
+		return false
+	}
+	if p.Position != other.Position {
+		return false
+	}
+	return true
+}
+
+func (p *JobCursor) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("JobCursor(%+v)", *p)
+}
+
+// Attributes:
+//   - Queue
+//   - QueueID
+//   - State: If set, only jobs in this state, and only those with this key.
+//   - Key
+//   - Limit: Default 100, at most 1,000.
+//   - Start: The `following` of the previous page.
+type ListJobsRequest struct {
+	Queue   string     `thrift:"queue,1" db:"queue" json:"queue"`
+	QueueID int64      `thrift:"queue_id,2" db:"queue_id" json:"queue_id"`
+	State   *JobState  `thrift:"state,3" db:"state" json:"state,omitempty"`
+	Key     []byte     `thrift:"key,4" db:"key" json:"key,omitempty"`
+	Limit   int32      `thrift:"limit,5" db:"limit" json:"limit"`
+	Start   *JobCursor `thrift:"start,6" db:"start" json:"start,omitempty"`
+}
+
+func NewListJobsRequest() *ListJobsRequest {
+	return &ListJobsRequest{}
+}
+
+func (p *ListJobsRequest) GetQueue() string {
+	return p.Queue
+}
+
+func (p *ListJobsRequest) GetQueueID() int64 {
+	return p.QueueID
+}
+
+var ListJobsRequest_State_DEFAULT JobState
+
+func (p *ListJobsRequest) GetState() JobState {
+	if !p.IsSetState() {
+		return ListJobsRequest_State_DEFAULT
+	}
+	return *p.State
+}
+
+var ListJobsRequest_Key_DEFAULT []byte
+
+func (p *ListJobsRequest) GetKey() []byte {
+	return p.Key
+}
+
+func (p *ListJobsRequest) GetLimit() int32 {
+	return p.Limit
+}
+
+var ListJobsRequest_Start_DEFAULT *JobCursor
+
+func (p *ListJobsRequest) GetStart() *JobCursor {
+	if !p.IsSetStart() {
+		return ListJobsRequest_Start_DEFAULT
+	}
+	return p.Start
+}
+func (p *ListJobsRequest) IsSetState() bool {
+	return p.State != nil
+}
+
+func (p *ListJobsRequest) IsSetKey() bool {
+	return p.Key != nil
+}
+
+func (p *ListJobsRequest) IsSetStart() bool {
+	return p.Start != nil
+}
+
+func (p *ListJobsRequest) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 5:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField5(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 6:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField6(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *ListJobsRequest) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Queue = v
+	}
+	return nil
+}
+
+func (p *ListJobsRequest) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.QueueID = v
+	}
+	return nil
+}
+
+func (p *ListJobsRequest) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		temp := JobState(v)
+		p.State = &temp
+	}
+	return nil
+}
+
+func (p *ListJobsRequest) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBinary(ctx); err != nil {
+		return thrift.PrependError("error reading field 4: ", err)
+	} else {
+		p.Key = v
+	}
+	return nil
+}
+
+func (p *ListJobsRequest) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 5: ", err)
+	} else {
+		p.Limit = v
+	}
+	return nil
+}
+
+func (p *ListJobsRequest) ReadField6(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Start = &JobCursor{}
+	if err := p.Start.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Start), err)
+	}
+	return nil
+}
+
+func (p *ListJobsRequest) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "ListJobsRequest"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField6(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *ListJobsRequest) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "queue", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:queue: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Queue)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.queue (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:queue: ", p), err)
+	}
+	return err
+}
+
+func (p *ListJobsRequest) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "queue_id", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:queue_id: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.QueueID)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.queue_id (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:queue_id: ", p), err)
+	}
+	return err
+}
+
+func (p *ListJobsRequest) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetState() {
+		if err := oprot.WriteFieldBegin(ctx, "state", thrift.I32, 3); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:state: ", p), err)
+		}
+		if err := oprot.WriteI32(ctx, int32(*p.State)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.state (3) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 3:state: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *ListJobsRequest) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetKey() {
+		if err := oprot.WriteFieldBegin(ctx, "key", thrift.STRING, 4); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:key: ", p), err)
+		}
+		if err := oprot.WriteBinary(ctx, p.Key); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.key (4) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 4:key: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *ListJobsRequest) writeField5(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "limit", thrift.I32, 5); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:limit: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Limit)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.limit (5) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 5:limit: ", p), err)
+	}
+	return err
+}
+
+func (p *ListJobsRequest) writeField6(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetStart() {
+		if err := oprot.WriteFieldBegin(ctx, "start", thrift.STRUCT, 6); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 6:start: ", p), err)
+		}
+		if err := p.Start.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Start), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 6:start: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *ListJobsRequest) Equals(other *ListJobsRequest) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Queue != other.Queue {
+		return false
+	}
+	if p.QueueID != other.QueueID {
+		return false
+	}
+	if p.State != other.State {
+		if p.State == nil || other.State == nil {
+			return false
+		}
+		if (*p.State) != (*other.State) {
+			return false
+		}
+	}
+	if bytes.Compare(p.Key, other.Key) != 0 {
+		return false
+	}
+	if p.Limit != other.Limit {
+		return false
+	}
+	if !p.Start.Equals(other.Start) {
+		return false
+	}
+	return true
+}
+
+func (p *ListJobsRequest) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("ListJobsRequest(%+v)", *p)
+}
+
+// Attributes:
+//   - Jobs: By partition and offset, and then the dead letters and redriven jobs, oldest first.
+//   - Following: Unset on the last page. A page that is short, or empty, need not be the last.
+type JobPage struct {
+	Jobs      []*JobSummary `thrift:"jobs,1" db:"jobs" json:"jobs"`
+	Following *JobCursor    `thrift:"following,2" db:"following" json:"following,omitempty"`
+}
+
+func NewJobPage() *JobPage {
+	return &JobPage{}
+}
+
+func (p *JobPage) GetJobs() []*JobSummary {
+	return p.Jobs
+}
+
+var JobPage_Following_DEFAULT *JobCursor
+
+func (p *JobPage) GetFollowing() *JobCursor {
+	if !p.IsSetFollowing() {
+		return JobPage_Following_DEFAULT
+	}
+	return p.Following
+}
+func (p *JobPage) IsSetFollowing() bool {
+	return p.Following != nil
+}
+
+func (p *JobPage) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *JobPage) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*JobSummary, 0, size)
+	p.Jobs = tSlice
+	for i := 0; i < size; i++ {
+		_elem58 := &JobSummary{}
+		if err := _elem58.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem58), err)
+		}
+		p.Jobs = append(p.Jobs, _elem58)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *JobPage) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Following = &JobCursor{}
+	if err := p.Following.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Following), err)
+	}
+	return nil
+}
+
+func (p *JobPage) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "JobPage"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *JobPage) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "jobs", thrift.LIST, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:jobs: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Jobs)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Jobs {
+		if err := v.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:jobs: ", p), err)
+	}
+	return err
+}
+
+func (p *JobPage) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetFollowing() {
+		if err := oprot.WriteFieldBegin(ctx, "following", thrift.STRUCT, 2); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:following: ", p), err)
+		}
+		if err := p.Following.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Following), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 2:following: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *JobPage) Equals(other *JobPage) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if len(p.Jobs) != len(other.Jobs) {
+		return false
+	}
+	for i, _tgt := range p.Jobs {
+		_src59 := other.Jobs[i]
+		if !_tgt.Equals(_src59) {
+			return false
+		}
+	}
+	if !p.Following.Equals(other.Following) {
+		return false
+	}
+	return true
+}
+
+func (p *JobPage) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("JobPage(%+v)", *p)
 }
 
 // A key of an ordered queue, and the message that holds up its later ones.
@@ -15392,18 +19619,22 @@ func (p *BlockedKey) String() string {
 //   - BlockedCount: How many keys are blocked, and the 100 with most waiting.
 //   - Blocked
 //   - Note: Why nothing is being finished or the counts are short, in words; empty if all is well.
+//   - LongRunning: The job that has been leased longest, and for how long, if that is unusual for the queue.
+//   - LongRunningMs
 type QueueDescription struct {
-	Queue        *Queue        `thrift:"queue,1" db:"queue" json:"queue"`
-	Coordinator  string        `thrift:"coordinator,2" db:"coordinator" json:"coordinator"`
-	Ready        int64         `thrift:"ready,3" db:"ready" json:"ready"`
-	Leased       int64         `thrift:"leased,4" db:"leased" json:"leased"`
-	Waiting      int64         `thrift:"waiting,5" db:"waiting" json:"waiting"`
-	Dead         int64         `thrift:"dead,6" db:"dead" json:"dead"`
-	OldestMs     int64         `thrift:"oldest_ms,7" db:"oldest_ms" json:"oldest_ms"`
-	Skipped      int64         `thrift:"skipped,8" db:"skipped" json:"skipped"`
-	BlockedCount int64         `thrift:"blocked_count,9" db:"blocked_count" json:"blocked_count"`
-	Blocked      []*BlockedKey `thrift:"blocked,10" db:"blocked" json:"blocked"`
-	Note         string        `thrift:"note,11" db:"note" json:"note"`
+	Queue         *Queue        `thrift:"queue,1" db:"queue" json:"queue"`
+	Coordinator   string        `thrift:"coordinator,2" db:"coordinator" json:"coordinator"`
+	Ready         int64         `thrift:"ready,3" db:"ready" json:"ready"`
+	Leased        int64         `thrift:"leased,4" db:"leased" json:"leased"`
+	Waiting       int64         `thrift:"waiting,5" db:"waiting" json:"waiting"`
+	Dead          int64         `thrift:"dead,6" db:"dead" json:"dead"`
+	OldestMs      int64         `thrift:"oldest_ms,7" db:"oldest_ms" json:"oldest_ms"`
+	Skipped       int64         `thrift:"skipped,8" db:"skipped" json:"skipped"`
+	BlockedCount  int64         `thrift:"blocked_count,9" db:"blocked_count" json:"blocked_count"`
+	Blocked       []*BlockedKey `thrift:"blocked,10" db:"blocked" json:"blocked"`
+	Note          string        `thrift:"note,11" db:"note" json:"note"`
+	LongRunning   *JobSummary   `thrift:"long_running,12" db:"long_running" json:"long_running,omitempty"`
+	LongRunningMs int64         `thrift:"long_running_ms,13" db:"long_running_ms" json:"long_running_ms"`
 }
 
 func NewQueueDescription() *QueueDescription {
@@ -15458,8 +19689,25 @@ func (p *QueueDescription) GetBlocked() []*BlockedKey {
 func (p *QueueDescription) GetNote() string {
 	return p.Note
 }
+
+var QueueDescription_LongRunning_DEFAULT *JobSummary
+
+func (p *QueueDescription) GetLongRunning() *JobSummary {
+	if !p.IsSetLongRunning() {
+		return QueueDescription_LongRunning_DEFAULT
+	}
+	return p.LongRunning
+}
+
+func (p *QueueDescription) GetLongRunningMs() int64 {
+	return p.LongRunningMs
+}
 func (p *QueueDescription) IsSetQueue() bool {
 	return p.Queue != nil
+}
+
+func (p *QueueDescription) IsSetLongRunning() bool {
+	return p.LongRunning != nil
 }
 
 func (p *QueueDescription) Read(ctx context.Context, iprot thrift.TProtocol) error {
@@ -15586,6 +19834,26 @@ func (p *QueueDescription) Read(ctx context.Context, iprot thrift.TProtocol) err
 					return err
 				}
 			}
+		case 12:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField12(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 13:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField13(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -15689,11 +19957,11 @@ func (p *QueueDescription) ReadField10(ctx context.Context, iprot thrift.TProtoc
 	tSlice := make([]*BlockedKey, 0, size)
 	p.Blocked = tSlice
 	for i := 0; i < size; i++ {
-		_elem52 := &BlockedKey{}
-		if err := _elem52.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem52), err)
+		_elem60 := &BlockedKey{}
+		if err := _elem60.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem60), err)
 		}
-		p.Blocked = append(p.Blocked, _elem52)
+		p.Blocked = append(p.Blocked, _elem60)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -15706,6 +19974,23 @@ func (p *QueueDescription) ReadField11(ctx context.Context, iprot thrift.TProtoc
 		return thrift.PrependError("error reading field 11: ", err)
 	} else {
 		p.Note = v
+	}
+	return nil
+}
+
+func (p *QueueDescription) ReadField12(ctx context.Context, iprot thrift.TProtocol) error {
+	p.LongRunning = &JobSummary{}
+	if err := p.LongRunning.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.LongRunning), err)
+	}
+	return nil
+}
+
+func (p *QueueDescription) ReadField13(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 13: ", err)
+	} else {
+		p.LongRunningMs = v
 	}
 	return nil
 }
@@ -15746,6 +20031,12 @@ func (p *QueueDescription) Write(ctx context.Context, oprot thrift.TProtocol) er
 			return err
 		}
 		if err := p.writeField11(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField12(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField13(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -15909,6 +20200,34 @@ func (p *QueueDescription) writeField11(ctx context.Context, oprot thrift.TProto
 	return err
 }
 
+func (p *QueueDescription) writeField12(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetLongRunning() {
+		if err := oprot.WriteFieldBegin(ctx, "long_running", thrift.STRUCT, 12); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 12:long_running: ", p), err)
+		}
+		if err := p.LongRunning.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.LongRunning), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 12:long_running: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *QueueDescription) writeField13(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "long_running_ms", thrift.I64, 13); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 13:long_running_ms: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.LongRunningMs)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.long_running_ms (13) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 13:long_running_ms: ", p), err)
+	}
+	return err
+}
+
 func (p *QueueDescription) Equals(other *QueueDescription) bool {
 	if p == other {
 		return true
@@ -15946,12 +20265,18 @@ func (p *QueueDescription) Equals(other *QueueDescription) bool {
 		return false
 	}
 	for i, _tgt := range p.Blocked {
-		_src53 := other.Blocked[i]
-		if !_tgt.Equals(_src53) {
+		_src61 := other.Blocked[i]
+		if !_tgt.Equals(_src61) {
 			return false
 		}
 	}
 	if p.Note != other.Note {
+		return false
+	}
+	if !p.LongRunning.Equals(other.LongRunning) {
+		return false
+	}
+	if p.LongRunningMs != other.LongRunningMs {
 		return false
 	}
 	return true
@@ -16594,13 +20919,13 @@ func (p *ClusterStatus) ReadField2(ctx context.Context, iprot thrift.TProtocol) 
 	tSlice := make([]string, 0, size)
 	p.Problems = tSlice
 	for i := 0; i < size; i++ {
-		var _elem54 string
+		var _elem62 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem54 = v
+			_elem62 = v
 		}
-		p.Problems = append(p.Problems, _elem54)
+		p.Problems = append(p.Problems, _elem62)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -16625,11 +20950,11 @@ func (p *ClusterStatus) ReadField4(ctx context.Context, iprot thrift.TProtocol) 
 	tSlice := make([]*NodeStatus, 0, size)
 	p.Brokers = tSlice
 	for i := 0; i < size; i++ {
-		_elem55 := &NodeStatus{}
-		if err := _elem55.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem55), err)
+		_elem63 := &NodeStatus{}
+		if err := _elem63.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem63), err)
 		}
-		p.Brokers = append(p.Brokers, _elem55)
+		p.Brokers = append(p.Brokers, _elem63)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -16645,11 +20970,11 @@ func (p *ClusterStatus) ReadField5(ctx context.Context, iprot thrift.TProtocol) 
 	tSlice := make([]*NodeStatus, 0, size)
 	p.Bookies = tSlice
 	for i := 0; i < size; i++ {
-		_elem56 := &NodeStatus{}
-		if err := _elem56.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem56), err)
+		_elem64 := &NodeStatus{}
+		if err := _elem64.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem64), err)
 		}
-		p.Bookies = append(p.Bookies, _elem56)
+		p.Bookies = append(p.Bookies, _elem64)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -16665,11 +20990,11 @@ func (p *ClusterStatus) ReadField6(ctx context.Context, iprot thrift.TProtocol) 
 	tSlice := make([]*NodeStatus, 0, size)
 	p.Metastore = tSlice
 	for i := 0; i < size; i++ {
-		_elem57 := &NodeStatus{}
-		if err := _elem57.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem57), err)
+		_elem65 := &NodeStatus{}
+		if err := _elem65.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem65), err)
 		}
-		p.Metastore = append(p.Metastore, _elem57)
+		p.Metastore = append(p.Metastore, _elem65)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -16858,8 +21183,8 @@ func (p *ClusterStatus) Equals(other *ClusterStatus) bool {
 		return false
 	}
 	for i, _tgt := range p.Problems {
-		_src58 := other.Problems[i]
-		if _tgt != _src58 {
+		_src66 := other.Problems[i]
+		if _tgt != _src66 {
 			return false
 		}
 	}
@@ -16870,8 +21195,8 @@ func (p *ClusterStatus) Equals(other *ClusterStatus) bool {
 		return false
 	}
 	for i, _tgt := range p.Brokers {
-		_src59 := other.Brokers[i]
-		if !_tgt.Equals(_src59) {
+		_src67 := other.Brokers[i]
+		if !_tgt.Equals(_src67) {
 			return false
 		}
 	}
@@ -16879,8 +21204,8 @@ func (p *ClusterStatus) Equals(other *ClusterStatus) bool {
 		return false
 	}
 	for i, _tgt := range p.Bookies {
-		_src60 := other.Bookies[i]
-		if !_tgt.Equals(_src60) {
+		_src68 := other.Bookies[i]
+		if !_tgt.Equals(_src68) {
 			return false
 		}
 	}
@@ -16888,8 +21213,8 @@ func (p *ClusterStatus) Equals(other *ClusterStatus) bool {
 		return false
 	}
 	for i, _tgt := range p.Metastore {
-		_src61 := other.Metastore[i]
-		if !_tgt.Equals(_src61) {
+		_src69 := other.Metastore[i]
+		if !_tgt.Equals(_src69) {
 			return false
 		}
 	}
@@ -17709,11 +22034,11 @@ func (p *Forgetting) ReadField4(ctx context.Context, iprot thrift.TProtocol) err
 	tSlice := make([]*Loss, 0, size)
 	p.Losses = tSlice
 	for i := 0; i < size; i++ {
-		_elem62 := &Loss{}
-		if err := _elem62.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem62), err)
+		_elem70 := &Loss{}
+		if err := _elem70.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem70), err)
 		}
-		p.Losses = append(p.Losses, _elem62)
+		p.Losses = append(p.Losses, _elem70)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -17827,8 +22152,8 @@ func (p *Forgetting) Equals(other *Forgetting) bool {
 		return false
 	}
 	for i, _tgt := range p.Losses {
-		_src63 := other.Losses[i]
-		if !_tgt.Equals(_src63) {
+		_src71 := other.Losses[i]
+		if !_tgt.Equals(_src71) {
 			return false
 		}
 	}
@@ -17845,9 +22170,11 @@ func (p *Forgetting) String() string {
 // Attributes:
 //   - Data: The contents of a backup file: metadata, and no messages.
 //   - OutOfTouch: The metastore could not be reached, so this is what the broker last knew.
+//   - Continuation: Unless this is zero, `data` is only a part of the file. See Paged.backup.
 type Backup struct {
-	Data       []byte `thrift:"data,1" db:"data" json:"data"`
-	OutOfTouch bool   `thrift:"out_of_touch,2" db:"out_of_touch" json:"out_of_touch"`
+	Data         []byte `thrift:"data,1" db:"data" json:"data"`
+	OutOfTouch   bool   `thrift:"out_of_touch,2" db:"out_of_touch" json:"out_of_touch"`
+	Continuation int64  `thrift:"continuation,3" db:"continuation" json:"continuation"`
 }
 
 func NewBackup() *Backup {
@@ -17860,6 +22187,10 @@ func (p *Backup) GetData() []byte {
 
 func (p *Backup) GetOutOfTouch() bool {
 	return p.OutOfTouch
+}
+
+func (p *Backup) GetContinuation() int64 {
+	return p.Continuation
 }
 func (p *Backup) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -17888,6 +22219,16 @@ func (p *Backup) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 2:
 			if fieldTypeId == thrift.BOOL {
 				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -17928,6 +22269,15 @@ func (p *Backup) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
+func (p *Backup) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Continuation = v
+	}
+	return nil
+}
+
 func (p *Backup) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Backup"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -17937,6 +22287,9 @@ func (p *Backup) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -17975,6 +22328,19 @@ func (p *Backup) writeField2(ctx context.Context, oprot thrift.TProtocol) (err e
 	return err
 }
 
+func (p *Backup) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "continuation", thrift.I64, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:continuation: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Continuation)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.continuation (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:continuation: ", p), err)
+	}
+	return err
+}
+
 func (p *Backup) Equals(other *Backup) bool {
 	if p == other {
 		return true
@@ -17987,6 +22353,9 @@ func (p *Backup) Equals(other *Backup) bool {
 	if p.OutOfTouch != other.OutOfTouch {
 		return false
 	}
+	if p.Continuation != other.Continuation {
+		return false
+	}
 	return true
 }
 
@@ -17995,6 +22364,207 @@ func (p *Backup) String() string {
 		return "<nil>"
 	}
 	return fmt.Sprintf("Backup(%+v)", *p)
+}
+
+// Selects part of a list of topics, groups or queues. Names are ordered by their bytes.
+//
+// Attributes:
+//   - StartAfter: Only names after this one, which need not exist. Give the last name of the previous page.
+//   - Limit: The most that are returned, or zero for all. Only the last page has fewer.
+//   - Prefix: Only names that begin with this.
+type ListPage struct {
+	StartAfter string `thrift:"start_after,1" db:"start_after" json:"start_after"`
+	Limit      int32  `thrift:"limit,2" db:"limit" json:"limit"`
+	Prefix     string `thrift:"prefix,3" db:"prefix" json:"prefix"`
+}
+
+func NewListPage() *ListPage {
+	return &ListPage{}
+}
+
+func (p *ListPage) GetStartAfter() string {
+	return p.StartAfter
+}
+
+func (p *ListPage) GetLimit() int32 {
+	return p.Limit
+}
+
+func (p *ListPage) GetPrefix() string {
+	return p.Prefix
+}
+func (p *ListPage) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *ListPage) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.StartAfter = v
+	}
+	return nil
+}
+
+func (p *ListPage) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Limit = v
+	}
+	return nil
+}
+
+func (p *ListPage) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Prefix = v
+	}
+	return nil
+}
+
+func (p *ListPage) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "ListPage"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *ListPage) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "start_after", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:start_after: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.StartAfter)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.start_after (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:start_after: ", p), err)
+	}
+	return err
+}
+
+func (p *ListPage) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "limit", thrift.I32, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:limit: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Limit)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.limit (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:limit: ", p), err)
+	}
+	return err
+}
+
+func (p *ListPage) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "prefix", thrift.STRING, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:prefix: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Prefix)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.prefix (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:prefix: ", p), err)
+	}
+	return err
+}
+
+func (p *ListPage) Equals(other *ListPage) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.StartAfter != other.StartAfter {
+		return false
+	}
+	if p.Limit != other.Limit {
+		return false
+	}
+	if p.Prefix != other.Prefix {
+		return false
+	}
+	return true
+}
+
+func (p *ListPage) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("ListPage(%+v)", *p)
 }
 
 // What the bearer of a secret may do. A right covers the topics, groups and queues
@@ -18242,13 +22812,13 @@ func (p *Token) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.Produce = tSlice
 	for i := 0; i < size; i++ {
-		var _elem64 string
+		var _elem72 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem64 = v
+			_elem72 = v
 		}
-		p.Produce = append(p.Produce, _elem64)
+		p.Produce = append(p.Produce, _elem72)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -18264,13 +22834,13 @@ func (p *Token) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.Consume = tSlice
 	for i := 0; i < size; i++ {
-		var _elem65 string
+		var _elem73 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem65 = v
+			_elem73 = v
 		}
-		p.Consume = append(p.Consume, _elem65)
+		p.Consume = append(p.Consume, _elem73)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -18286,13 +22856,13 @@ func (p *Token) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.Admin = tSlice
 	for i := 0; i < size; i++ {
-		var _elem66 string
+		var _elem74 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem66 = v
+			_elem74 = v
 		}
-		p.Admin = append(p.Admin, _elem66)
+		p.Admin = append(p.Admin, _elem74)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -18335,13 +22905,13 @@ func (p *Token) ReadField9(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.ProduceNames = tSlice
 	for i := 0; i < size; i++ {
-		var _elem67 string
+		var _elem75 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem67 = v
+			_elem75 = v
 		}
-		p.ProduceNames = append(p.ProduceNames, _elem67)
+		p.ProduceNames = append(p.ProduceNames, _elem75)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -18357,13 +22927,13 @@ func (p *Token) ReadField10(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.ConsumeNames = tSlice
 	for i := 0; i < size; i++ {
-		var _elem68 string
+		var _elem76 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem68 = v
+			_elem76 = v
 		}
-		p.ConsumeNames = append(p.ConsumeNames, _elem68)
+		p.ConsumeNames = append(p.ConsumeNames, _elem76)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -18379,13 +22949,13 @@ func (p *Token) ReadField11(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.AdminNames = tSlice
 	for i := 0; i < size; i++ {
-		var _elem69 string
+		var _elem77 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem69 = v
+			_elem77 = v
 		}
-		p.AdminNames = append(p.AdminNames, _elem69)
+		p.AdminNames = append(p.AdminNames, _elem77)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -18648,8 +23218,8 @@ func (p *Token) Equals(other *Token) bool {
 		return false
 	}
 	for i, _tgt := range p.Produce {
-		_src70 := other.Produce[i]
-		if _tgt != _src70 {
+		_src78 := other.Produce[i]
+		if _tgt != _src78 {
 			return false
 		}
 	}
@@ -18657,8 +23227,8 @@ func (p *Token) Equals(other *Token) bool {
 		return false
 	}
 	for i, _tgt := range p.Consume {
-		_src71 := other.Consume[i]
-		if _tgt != _src71 {
+		_src79 := other.Consume[i]
+		if _tgt != _src79 {
 			return false
 		}
 	}
@@ -18666,8 +23236,8 @@ func (p *Token) Equals(other *Token) bool {
 		return false
 	}
 	for i, _tgt := range p.Admin {
-		_src72 := other.Admin[i]
-		if _tgt != _src72 {
+		_src80 := other.Admin[i]
+		if _tgt != _src80 {
 			return false
 		}
 	}
@@ -18684,8 +23254,8 @@ func (p *Token) Equals(other *Token) bool {
 		return false
 	}
 	for i, _tgt := range p.ProduceNames {
-		_src73 := other.ProduceNames[i]
-		if _tgt != _src73 {
+		_src81 := other.ProduceNames[i]
+		if _tgt != _src81 {
 			return false
 		}
 	}
@@ -18693,8 +23263,8 @@ func (p *Token) Equals(other *Token) bool {
 		return false
 	}
 	for i, _tgt := range p.ConsumeNames {
-		_src74 := other.ConsumeNames[i]
-		if _tgt != _src74 {
+		_src82 := other.ConsumeNames[i]
+		if _tgt != _src82 {
 			return false
 		}
 	}
@@ -18702,8 +23272,8 @@ func (p *Token) Equals(other *Token) bool {
 		return false
 	}
 	for i, _tgt := range p.AdminNames {
-		_src75 := other.AdminNames[i]
-		if _tgt != _src75 {
+		_src83 := other.AdminNames[i]
+		if _tgt != _src83 {
 			return false
 		}
 	}
@@ -18738,6 +23308,22 @@ type Broker interface {
 	//  - Topic
 	//  - TopicID
 	DeleteTopic(ctx context.Context, topic string, topic_id int64) (_err error)
+	// Drops the messages below an offset in each partition given, and returns those partitions' starts. An offset past a
+	// partition's end is OFFSET_OUT_OF_RANGE, and nothing is dropped. A repeat, however late, drops nothing more.
+	//
+	// Parameters:
+	//  - Topic
+	//  - TopicID
+	//  - Before
+	TruncateTopic(ctx context.Context, topic string, topic_id int64, before []*PartitionOffset) (_r []*PartitionOffset, _err error)
+	// Has a compacted topic compacted now, at least up to an offset in each partition given. It waits half a second,
+	// and returns whether that is done. Repeat it until it is. It is INVALID if a queue has yet to finish those messages.
+	//
+	// Parameters:
+	//  - Topic
+	//  - TopicID
+	//  - Before
+	CompactTopic(ctx context.Context, topic string, topic_id int64, before []*PartitionOffset) (_r bool, _err error)
 	// Changes a live topic's settings. New replicas and retention apply to stored messages too.
 	//
 	// Parameters:
@@ -18793,6 +23379,18 @@ type Broker interface {
 	// Parameters:
 	//  - Request
 	Fetch(ctx context.Context, request *FetchRequest) (_r *FetchResponse, _err error)
+	// Takes a transactional id. The producer that had it is fenced, and its open transaction is aborted.
+	//
+	// Parameters:
+	//  - Request
+	InitTransactor(ctx context.Context, request *InitTransactorRequest) (_r *Transactor, _err error)
+	// Commits or aborts a transaction, and says how it ended. If it has ended already, that outcome stands and is
+	// returned, until a later transaction of the id has committed. So repeat the call to resolve an unknown outcome. It
+	// never ends a later transaction, however late it arrives.
+	//
+	// Parameters:
+	//  - Request
+	EndTransaction(ctx context.Context, request *EndTransactionRequest) (_r *TransactionOutcome, _err error)
 	// Joins a group or stays in it. After NOT_OWNER or UNAVAILABLE, carry on and call again.
 	//
 	// Parameters:
@@ -18849,8 +23447,7 @@ type Broker interface {
 	//  - Topic
 	//  - TopicID
 	DeleteCursors(ctx context.Context, group string, topic string, topic_id int64) (_err error)
-	// Makes a queue, which begins at its topic's earliest message, and returns it with its
-	// defaults filled in. `token` is as in CreateTopicRequest.
+	// Makes a queue, and returns it with its defaults filled in. `token` is as in CreateTopicRequest.
 	//
 	// Parameters:
 	//  - Name
@@ -18875,6 +23472,48 @@ type Broker interface {
 	//  - Queue
 	//  - QueueID
 	RedriveQueue(ctx context.Context, queue string, queue_id int64) (_r int64, _err error)
+	// Changes a queue's lease, attempts, backoffs or job timeout. Zero leaves a setting as it is. Jobs that are leased
+	// keep their lease time and timeout, and those that wait for a retry keep its time.
+	//
+	// Parameters:
+	//  - Queue
+	//  - QueueID
+	//  - Settings
+	AlterQueue(ctx context.Context, queue string, queue_id int64, settings *QueueSettings) (_r *Queue, _err error)
+	// Stops a queue from leasing jobs, or lets it go on. Workers finish the jobs that they have.
+	//
+	// Parameters:
+	//  - Queue
+	//  - QueueID
+	//  - Paused
+	PauseQueue(ctx context.Context, queue string, queue_id int64, paused bool) (_err error)
+	// Returns the end of each partition of a queue's topic, for `purgeQueue`.
+	//
+	// Parameters:
+	//  - Queue
+	//  - QueueID
+	QueueEnds(ctx context.Context, queue string, queue_id int64) (_r []int64, _err error)
+	// Drops every job below `ends`, and every redriven one, unless it is dead or DYING. Without `ends` it drops all that
+	// the queue has when the call arrives, so give them if a late or repeated call must spare later messages.
+	//
+	// Parameters:
+	//  - Queue
+	//  - QueueID
+	//  - Ends
+	PurgeQueue(ctx context.Context, queue string, queue_id int64, ends []int64) (_err error)
+	// Lists the jobs that are leased, wait for a retry, or are dead.
+	//
+	// Parameters:
+	//  - Request
+	ListJobs(ctx context.Context, request *ListJobsRequest) (_r *JobPage, _err error)
+	// Changes 1 to 1,000 jobs, or none of them.
+	//
+	// Parameters:
+	//  - Queue
+	//  - QueueID
+	//  - Action
+	//  - Jobs
+	ChangeJobs(ctx context.Context, queue string, queue_id int64, action JobAction, jobs []*JobId) (_err error)
 	// Leases jobs. After NOT_OWNER or UNAVAILABLE, call again.
 	//
 	// Parameters:
@@ -18913,7 +23552,8 @@ type Broker interface {
 	//  - Node
 	//  - Confirm
 	ForgetNode(ctx context.Context, node string, confirm bool) (_r *Forgetting, _err error)
-	// Returns the metadata, for `quire serve metastore --restore`. The reply may pass the frame limit.
+	// Returns the metadata, for `quire serve metastore --restore`. The reply may pass the frame
+	// limit. While the broker is giving four other backups, the error is UNAVAILABLE.
 	Backup(ctx context.Context) (_r *Backup, _err error)
 	// Makes a token for a secret that the caller has drawn at random, and of which
 	// it sends only the 32 bytes of the SHA-256. `id` and `revoked` are ignored. A
@@ -18975,18 +23615,18 @@ func (p *BrokerClient) SetLastResponseMeta_(meta thrift.ResponseMeta) {
 // Parameters:
 //   - Token
 func (p *BrokerClient) Authenticate(ctx context.Context, token string) (_err error) {
-	var _args76 BrokerAuthenticateArgs
-	_args76.Token = token
-	var _result78 BrokerAuthenticateResult
-	var _meta77 thrift.ResponseMeta
-	_meta77, _err = p.Client_().Call(ctx, "authenticate", &_args76, &_result78)
-	p.SetLastResponseMeta_(_meta77)
+	var _args84 BrokerAuthenticateArgs
+	_args84.Token = token
+	var _result86 BrokerAuthenticateResult
+	var _meta85 thrift.ResponseMeta
+	_meta85, _err = p.Client_().Call(ctx, "authenticate", &_args84, &_result86)
+	p.SetLastResponseMeta_(_meta85)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result78.Error != nil:
-		return _result78.Error
+	case _result86.Error != nil:
+		return _result86.Error
 	}
 
 	return nil
@@ -18994,20 +23634,20 @@ func (p *BrokerClient) Authenticate(ctx context.Context, token string) (_err err
 
 // Returns the index for a Call. It is 0 until the cluster has format 2. Any token may call it.
 func (p *BrokerClient) ChangeIndex(ctx context.Context) (_r int64, _err error) {
-	var _args79 BrokerChangeIndexArgs
-	var _result81 BrokerChangeIndexResult
-	var _meta80 thrift.ResponseMeta
-	_meta80, _err = p.Client_().Call(ctx, "changeIndex", &_args79, &_result81)
-	p.SetLastResponseMeta_(_meta80)
+	var _args87 BrokerChangeIndexArgs
+	var _result89 BrokerChangeIndexResult
+	var _meta88 thrift.ResponseMeta
+	_meta88, _err = p.Client_().Call(ctx, "changeIndex", &_args87, &_result89)
+	p.SetLastResponseMeta_(_meta88)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result81.Error != nil:
-		return _r, _result81.Error
+	case _result89.Error != nil:
+		return _r, _result89.Error
 	}
 
-	return _result81.GetSuccess(), nil
+	return _result89.GetSuccess(), nil
 }
 
 // Returns the topic with its defaults filled in.
@@ -19015,22 +23655,22 @@ func (p *BrokerClient) ChangeIndex(ctx context.Context) (_r int64, _err error) {
 // Parameters:
 //   - Request
 func (p *BrokerClient) CreateTopic(ctx context.Context, request *CreateTopicRequest) (_r *Topic, _err error) {
-	var _args82 BrokerCreateTopicArgs
-	_args82.Request = request
-	var _result84 BrokerCreateTopicResult
-	var _meta83 thrift.ResponseMeta
-	_meta83, _err = p.Client_().Call(ctx, "createTopic", &_args82, &_result84)
-	p.SetLastResponseMeta_(_meta83)
+	var _args90 BrokerCreateTopicArgs
+	_args90.Request = request
+	var _result92 BrokerCreateTopicResult
+	var _meta91 thrift.ResponseMeta
+	_meta91, _err = p.Client_().Call(ctx, "createTopic", &_args90, &_result92)
+	p.SetLastResponseMeta_(_meta91)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result84.Error != nil:
-		return _r, _result84.Error
+	case _result92.Error != nil:
+		return _r, _result92.Error
 	}
 
-	if _ret85 := _result84.GetSuccess(); _ret85 != nil {
-		return _ret85, nil
+	if _ret93 := _result92.GetSuccess(); _ret93 != nil {
+		return _ret93, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "createTopic failed: unknown result")
 }
@@ -19042,85 +23682,39 @@ func (p *BrokerClient) CreateTopic(ctx context.Context, request *CreateTopicRequ
 //   - Topic
 //   - TopicID
 func (p *BrokerClient) DeleteTopic(ctx context.Context, topic string, topic_id int64) (_err error) {
-	var _args86 BrokerDeleteTopicArgs
-	_args86.Topic = topic
-	_args86.TopicID = topic_id
-	var _result88 BrokerDeleteTopicResult
-	var _meta87 thrift.ResponseMeta
-	_meta87, _err = p.Client_().Call(ctx, "deleteTopic", &_args86, &_result88)
-	p.SetLastResponseMeta_(_meta87)
+	var _args94 BrokerDeleteTopicArgs
+	_args94.Topic = topic
+	_args94.TopicID = topic_id
+	var _result96 BrokerDeleteTopicResult
+	var _meta95 thrift.ResponseMeta
+	_meta95, _err = p.Client_().Call(ctx, "deleteTopic", &_args94, &_result96)
+	p.SetLastResponseMeta_(_meta95)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result88.Error != nil:
-		return _result88.Error
+	case _result96.Error != nil:
+		return _result96.Error
 	}
 
 	return nil
 }
 
-// Changes a live topic's settings. New replicas and retention apply to stored messages too.
-//
-// Parameters:
-//   - Request
-func (p *BrokerClient) AlterTopic(ctx context.Context, request *AlterTopicRequest) (_r *Topic, _err error) {
-	var _args89 BrokerAlterTopicArgs
-	_args89.Request = request
-	var _result91 BrokerAlterTopicResult
-	var _meta90 thrift.ResponseMeta
-	_meta90, _err = p.Client_().Call(ctx, "alterTopic", &_args89, &_result91)
-	p.SetLastResponseMeta_(_meta90)
-	if _err != nil {
-		return
-	}
-	switch {
-	case _result91.Error != nil:
-		return _r, _result91.Error
-	}
-
-	if _ret92 := _result91.GetSuccess(); _ret92 != nil {
-		return _ret92, nil
-	}
-	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "alterTopic failed: unknown result")
-}
-
-// Sets how many partitions take writes. It moves no data. It returns once every
-// partition has changed over; while an earlier resize has not, the error is UNAVAILABLE.
+// Drops the messages below an offset in each partition given, and returns those partitions' starts. An offset past a
+// partition's end is OFFSET_OUT_OF_RANGE, and nothing is dropped. A repeat, however late, drops nothing more.
 //
 // Parameters:
 //   - Topic
 //   - TopicID
-//   - Partitions
-func (p *BrokerClient) ResizeTopic(ctx context.Context, topic string, topic_id int64, partitions int32) (_r *Topic, _err error) {
-	var _args93 BrokerResizeTopicArgs
-	_args93.Topic = topic
-	_args93.TopicID = topic_id
-	_args93.Partitions = partitions
-	var _result95 BrokerResizeTopicResult
-	var _meta94 thrift.ResponseMeta
-	_meta94, _err = p.Client_().Call(ctx, "resizeTopic", &_args93, &_result95)
-	p.SetLastResponseMeta_(_meta94)
-	if _err != nil {
-		return
-	}
-	switch {
-	case _result95.Error != nil:
-		return _r, _result95.Error
-	}
-
-	if _ret96 := _result95.GetSuccess(); _ret96 != nil {
-		return _ret96, nil
-	}
-	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "resizeTopic failed: unknown result")
-}
-
-// In order of name.
-func (p *BrokerClient) ListTopics(ctx context.Context) (_r []*Topic, _err error) {
-	var _args97 BrokerListTopicsArgs
-	var _result99 BrokerListTopicsResult
+//   - Before
+func (p *BrokerClient) TruncateTopic(ctx context.Context, topic string, topic_id int64, before []*PartitionOffset) (_r []*PartitionOffset, _err error) {
+	var _args97 BrokerTruncateTopicArgs
+	_args97.Topic = topic
+	_args97.TopicID = topic_id
+	_args97.Before = before
+	var _result99 BrokerTruncateTopicResult
 	var _meta98 thrift.ResponseMeta
-	_meta98, _err = p.Client_().Call(ctx, "listTopics", &_args97, &_result99)
+	_meta98, _err = p.Client_().Call(ctx, "truncateTopic", &_args97, &_result99)
 	p.SetLastResponseMeta_(_meta98)
 	if _err != nil {
 		return
@@ -19133,14 +23727,21 @@ func (p *BrokerClient) ListTopics(ctx context.Context) (_r []*Topic, _err error)
 	return _result99.GetSuccess(), nil
 }
 
+// Has a compacted topic compacted now, at least up to an offset in each partition given. It waits half a second,
+// and returns whether that is done. Repeat it until it is. It is INVALID if a queue has yet to finish those messages.
+//
 // Parameters:
 //   - Topic
-func (p *BrokerClient) DescribeTopic(ctx context.Context, topic string) (_r *TopicDescription, _err error) {
-	var _args100 BrokerDescribeTopicArgs
+//   - TopicID
+//   - Before
+func (p *BrokerClient) CompactTopic(ctx context.Context, topic string, topic_id int64, before []*PartitionOffset) (_r bool, _err error) {
+	var _args100 BrokerCompactTopicArgs
 	_args100.Topic = topic
-	var _result102 BrokerDescribeTopicResult
+	_args100.TopicID = topic_id
+	_args100.Before = before
+	var _result102 BrokerCompactTopicResult
 	var _meta101 thrift.ResponseMeta
-	_meta101, _err = p.Client_().Call(ctx, "describeTopic", &_args100, &_result102)
+	_meta101, _err = p.Client_().Call(ctx, "compactTopic", &_args100, &_result102)
 	p.SetLastResponseMeta_(_meta101)
 	if _err != nil {
 		return
@@ -19150,45 +23751,49 @@ func (p *BrokerClient) DescribeTopic(ctx context.Context, topic string) (_r *Top
 		return _r, _result102.Error
 	}
 
-	if _ret103 := _result102.GetSuccess(); _ret103 != nil {
-		return _ret103, nil
-	}
-	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "describeTopic failed: unknown result")
+	return _result102.GetSuccess(), nil
 }
 
-// Stores plain messages. There is one receipt for each, in order.
+// Changes a live topic's settings. New replicas and retention apply to stored messages too.
 //
 // Parameters:
 //   - Request
-func (p *BrokerClient) Send(ctx context.Context, request *SendRequest) (_r []*Receipt, _err error) {
-	var _args104 BrokerSendArgs
-	_args104.Request = request
-	var _result106 BrokerSendResult
-	var _meta105 thrift.ResponseMeta
-	_meta105, _err = p.Client_().Call(ctx, "send", &_args104, &_result106)
-	p.SetLastResponseMeta_(_meta105)
+func (p *BrokerClient) AlterTopic(ctx context.Context, request *AlterTopicRequest) (_r *Topic, _err error) {
+	var _args103 BrokerAlterTopicArgs
+	_args103.Request = request
+	var _result105 BrokerAlterTopicResult
+	var _meta104 thrift.ResponseMeta
+	_meta104, _err = p.Client_().Call(ctx, "alterTopic", &_args103, &_result105)
+	p.SetLastResponseMeta_(_meta104)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result106.Error != nil:
-		return _r, _result106.Error
+	case _result105.Error != nil:
+		return _r, _result105.Error
 	}
 
-	return _result106.GetSuccess(), nil
+	if _ret106 := _result105.GetSuccess(); _ret106 != nil {
+		return _ret106, nil
+	}
+	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "alterTopic failed: unknown result")
 }
 
-// Reads plain messages. Only acknowledged messages are ever read. Positions
-// with nothing to report are left out.
+// Sets how many partitions take writes. It moves no data. It returns once every
+// partition has changed over; while an earlier resize has not, the error is UNAVAILABLE.
 //
 // Parameters:
-//   - Request
-func (p *BrokerClient) Receive(ctx context.Context, request *FetchRequest) (_r []*Received, _err error) {
-	var _args107 BrokerReceiveArgs
-	_args107.Request = request
-	var _result109 BrokerReceiveResult
+//   - Topic
+//   - TopicID
+//   - Partitions
+func (p *BrokerClient) ResizeTopic(ctx context.Context, topic string, topic_id int64, partitions int32) (_r *Topic, _err error) {
+	var _args107 BrokerResizeTopicArgs
+	_args107.Topic = topic
+	_args107.TopicID = topic_id
+	_args107.Partitions = partitions
+	var _result109 BrokerResizeTopicResult
 	var _meta108 thrift.ResponseMeta
-	_meta108, _err = p.Client_().Call(ctx, "receive", &_args107, &_result109)
+	_meta108, _err = p.Client_().Call(ctx, "resizeTopic", &_args107, &_result109)
 	p.SetLastResponseMeta_(_meta108)
 	if _err != nil {
 		return
@@ -19198,7 +23803,96 @@ func (p *BrokerClient) Receive(ctx context.Context, request *FetchRequest) (_r [
 		return _r, _result109.Error
 	}
 
-	return _result109.GetSuccess(), nil
+	if _ret110 := _result109.GetSuccess(); _ret110 != nil {
+		return _ret110, nil
+	}
+	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "resizeTopic failed: unknown result")
+}
+
+// In order of name.
+func (p *BrokerClient) ListTopics(ctx context.Context) (_r []*Topic, _err error) {
+	var _args111 BrokerListTopicsArgs
+	var _result113 BrokerListTopicsResult
+	var _meta112 thrift.ResponseMeta
+	_meta112, _err = p.Client_().Call(ctx, "listTopics", &_args111, &_result113)
+	p.SetLastResponseMeta_(_meta112)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result113.Error != nil:
+		return _r, _result113.Error
+	}
+
+	return _result113.GetSuccess(), nil
+}
+
+// Parameters:
+//   - Topic
+func (p *BrokerClient) DescribeTopic(ctx context.Context, topic string) (_r *TopicDescription, _err error) {
+	var _args114 BrokerDescribeTopicArgs
+	_args114.Topic = topic
+	var _result116 BrokerDescribeTopicResult
+	var _meta115 thrift.ResponseMeta
+	_meta115, _err = p.Client_().Call(ctx, "describeTopic", &_args114, &_result116)
+	p.SetLastResponseMeta_(_meta115)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result116.Error != nil:
+		return _r, _result116.Error
+	}
+
+	if _ret117 := _result116.GetSuccess(); _ret117 != nil {
+		return _ret117, nil
+	}
+	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "describeTopic failed: unknown result")
+}
+
+// Stores plain messages. There is one receipt for each, in order.
+//
+// Parameters:
+//   - Request
+func (p *BrokerClient) Send(ctx context.Context, request *SendRequest) (_r []*Receipt, _err error) {
+	var _args118 BrokerSendArgs
+	_args118.Request = request
+	var _result120 BrokerSendResult
+	var _meta119 thrift.ResponseMeta
+	_meta119, _err = p.Client_().Call(ctx, "send", &_args118, &_result120)
+	p.SetLastResponseMeta_(_meta119)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result120.Error != nil:
+		return _r, _result120.Error
+	}
+
+	return _result120.GetSuccess(), nil
+}
+
+// Reads plain messages. Only acknowledged messages are ever read. Positions
+// with nothing to report are left out.
+//
+// Parameters:
+//   - Request
+func (p *BrokerClient) Receive(ctx context.Context, request *FetchRequest) (_r []*Received, _err error) {
+	var _args121 BrokerReceiveArgs
+	_args121.Request = request
+	var _result123 BrokerReceiveResult
+	var _meta122 thrift.ResponseMeta
+	_meta122, _err = p.Client_().Call(ctx, "receive", &_args121, &_result123)
+	p.SetLastResponseMeta_(_meta122)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result123.Error != nil:
+		return _r, _result123.Error
+	}
+
+	return _result123.GetSuccess(), nil
 }
 
 // Finds offsets. There is one answer for each query, in order.
@@ -19206,21 +23900,21 @@ func (p *BrokerClient) Receive(ctx context.Context, request *FetchRequest) (_r [
 // Parameters:
 //   - Request
 func (p *BrokerClient) Seek(ctx context.Context, request *SeekRequest) (_r []*Offsets, _err error) {
-	var _args110 BrokerSeekArgs
-	_args110.Request = request
-	var _result112 BrokerSeekResult
-	var _meta111 thrift.ResponseMeta
-	_meta111, _err = p.Client_().Call(ctx, "seek", &_args110, &_result112)
-	p.SetLastResponseMeta_(_meta111)
+	var _args124 BrokerSeekArgs
+	_args124.Request = request
+	var _result126 BrokerSeekResult
+	var _meta125 thrift.ResponseMeta
+	_meta125, _err = p.Client_().Call(ctx, "seek", &_args124, &_result126)
+	p.SetLastResponseMeta_(_meta125)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result112.Error != nil:
-		return _r, _result112.Error
+	case _result126.Error != nil:
+		return _r, _result126.Error
 	}
 
-	return _result112.GetSuccess(), nil
+	return _result126.GetSuccess(), nil
 }
 
 // Issues a producer id that is greater than `floor` and was never issued before.
@@ -19228,107 +23922,11 @@ func (p *BrokerClient) Seek(ctx context.Context, request *SeekRequest) (_r []*Of
 // Parameters:
 //   - Floor
 func (p *BrokerClient) IssueProducer(ctx context.Context, floor int64) (_r int64, _err error) {
-	var _args113 BrokerIssueProducerArgs
-	_args113.Floor = floor
-	var _result115 BrokerIssueProducerResult
-	var _meta114 thrift.ResponseMeta
-	_meta114, _err = p.Client_().Call(ctx, "issueProducer", &_args113, &_result115)
-	p.SetLastResponseMeta_(_meta114)
-	if _err != nil {
-		return
-	}
-	switch {
-	case _result115.Error != nil:
-		return _r, _result115.Error
-	}
-
-	return _result115.GetSuccess(), nil
-}
-
-// Says who owns each partition, as far as this broker knows.
-//
-// Parameters:
-//   - Topic
-//   - TopicID
-func (p *BrokerClient) Route(ctx context.Context, topic string, topic_id int64) (_r *Route, _err error) {
-	var _args116 BrokerRouteArgs
-	_args116.Topic = topic
-	_args116.TopicID = topic_id
-	var _result118 BrokerRouteResult
-	var _meta117 thrift.ResponseMeta
-	_meta117, _err = p.Client_().Call(ctx, "route", &_args116, &_result118)
-	p.SetLastResponseMeta_(_meta117)
-	if _err != nil {
-		return
-	}
-	switch {
-	case _result118.Error != nil:
-		return _r, _result118.Error
-	}
-
-	if _ret119 := _result118.GetSuccess(); _ret119 != nil {
-		return _ret119, nil
-	}
-	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "route failed: unknown result")
-}
-
-// Stores batches. There is one receipt for each, in order, with its first offset.
-//
-// Parameters:
-//   - Request
-func (p *BrokerClient) Produce(ctx context.Context, request *ProduceRequest) (_r []*Receipt, _err error) {
-	var _args120 BrokerProduceArgs
-	_args120.Request = request
-	var _result122 BrokerProduceResult
-	var _meta121 thrift.ResponseMeta
-	_meta121, _err = p.Client_().Call(ctx, "produce", &_args120, &_result122)
-	p.SetLastResponseMeta_(_meta121)
-	if _err != nil {
-		return
-	}
-	switch {
-	case _result122.Error != nil:
-		return _r, _result122.Error
-	}
-
-	return _result122.GetSuccess(), nil
-}
-
-// Reads batches. Only acknowledged messages are ever read.
-//
-// Parameters:
-//   - Request
-func (p *BrokerClient) Fetch(ctx context.Context, request *FetchRequest) (_r *FetchResponse, _err error) {
-	var _args123 BrokerFetchArgs
-	_args123.Request = request
-	var _result125 BrokerFetchResult
-	var _meta124 thrift.ResponseMeta
-	_meta124, _err = p.Client_().Call(ctx, "fetch", &_args123, &_result125)
-	p.SetLastResponseMeta_(_meta124)
-	if _err != nil {
-		return
-	}
-	switch {
-	case _result125.Error != nil:
-		return _r, _result125.Error
-	}
-
-	if _ret126 := _result125.GetSuccess(); _ret126 != nil {
-		return _ret126, nil
-	}
-	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "fetch failed: unknown result")
-}
-
-// Joins a group or stays in it. After NOT_OWNER or UNAVAILABLE, carry on and call again.
-//
-// Parameters:
-//   - Heartbeat
-func (p *BrokerClient) Heartbeat(ctx context.Context, heartbeat *Heartbeat) (_r *Assignment, _err error) {
-	var _args127 BrokerHeartbeatArgs
-	_args127.Heartbeat = heartbeat
-	var _result129 BrokerHeartbeatResult
+	var _args127 BrokerIssueProducerArgs
+	_args127.Floor = floor
+	var _result129 BrokerIssueProducerResult
 	var _meta128 thrift.ResponseMeta
-	_meta128, _err = p.Client_().Call(ctx, "heartbeat", &_args127, &_result129)
+	_meta128, _err = p.Client_().Call(ctx, "issueProducer", &_args127, &_result129)
 	p.SetLastResponseMeta_(_meta128)
 	if _err != nil {
 		return
@@ -19338,8 +23936,156 @@ func (p *BrokerClient) Heartbeat(ctx context.Context, heartbeat *Heartbeat) (_r 
 		return _r, _result129.Error
 	}
 
-	if _ret130 := _result129.GetSuccess(); _ret130 != nil {
-		return _ret130, nil
+	return _result129.GetSuccess(), nil
+}
+
+// Says who owns each partition, as far as this broker knows.
+//
+// Parameters:
+//   - Topic
+//   - TopicID
+func (p *BrokerClient) Route(ctx context.Context, topic string, topic_id int64) (_r *Route, _err error) {
+	var _args130 BrokerRouteArgs
+	_args130.Topic = topic
+	_args130.TopicID = topic_id
+	var _result132 BrokerRouteResult
+	var _meta131 thrift.ResponseMeta
+	_meta131, _err = p.Client_().Call(ctx, "route", &_args130, &_result132)
+	p.SetLastResponseMeta_(_meta131)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result132.Error != nil:
+		return _r, _result132.Error
+	}
+
+	if _ret133 := _result132.GetSuccess(); _ret133 != nil {
+		return _ret133, nil
+	}
+	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "route failed: unknown result")
+}
+
+// Stores batches. There is one receipt for each, in order, with its first offset.
+//
+// Parameters:
+//   - Request
+func (p *BrokerClient) Produce(ctx context.Context, request *ProduceRequest) (_r []*Receipt, _err error) {
+	var _args134 BrokerProduceArgs
+	_args134.Request = request
+	var _result136 BrokerProduceResult
+	var _meta135 thrift.ResponseMeta
+	_meta135, _err = p.Client_().Call(ctx, "produce", &_args134, &_result136)
+	p.SetLastResponseMeta_(_meta135)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result136.Error != nil:
+		return _r, _result136.Error
+	}
+
+	return _result136.GetSuccess(), nil
+}
+
+// Reads batches. Only acknowledged messages are ever read.
+//
+// Parameters:
+//   - Request
+func (p *BrokerClient) Fetch(ctx context.Context, request *FetchRequest) (_r *FetchResponse, _err error) {
+	var _args137 BrokerFetchArgs
+	_args137.Request = request
+	var _result139 BrokerFetchResult
+	var _meta138 thrift.ResponseMeta
+	_meta138, _err = p.Client_().Call(ctx, "fetch", &_args137, &_result139)
+	p.SetLastResponseMeta_(_meta138)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result139.Error != nil:
+		return _r, _result139.Error
+	}
+
+	if _ret140 := _result139.GetSuccess(); _ret140 != nil {
+		return _ret140, nil
+	}
+	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "fetch failed: unknown result")
+}
+
+// Takes a transactional id. The producer that had it is fenced, and its open transaction is aborted.
+//
+// Parameters:
+//   - Request
+func (p *BrokerClient) InitTransactor(ctx context.Context, request *InitTransactorRequest) (_r *Transactor, _err error) {
+	var _args141 BrokerInitTransactorArgs
+	_args141.Request = request
+	var _result143 BrokerInitTransactorResult
+	var _meta142 thrift.ResponseMeta
+	_meta142, _err = p.Client_().Call(ctx, "initTransactor", &_args141, &_result143)
+	p.SetLastResponseMeta_(_meta142)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result143.Error != nil:
+		return _r, _result143.Error
+	}
+
+	if _ret144 := _result143.GetSuccess(); _ret144 != nil {
+		return _ret144, nil
+	}
+	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "initTransactor failed: unknown result")
+}
+
+// Commits or aborts a transaction, and says how it ended. If it has ended already, that outcome stands and is
+// returned, until a later transaction of the id has committed. So repeat the call to resolve an unknown outcome. It
+// never ends a later transaction, however late it arrives.
+//
+// Parameters:
+//   - Request
+func (p *BrokerClient) EndTransaction(ctx context.Context, request *EndTransactionRequest) (_r *TransactionOutcome, _err error) {
+	var _args145 BrokerEndTransactionArgs
+	_args145.Request = request
+	var _result147 BrokerEndTransactionResult
+	var _meta146 thrift.ResponseMeta
+	_meta146, _err = p.Client_().Call(ctx, "endTransaction", &_args145, &_result147)
+	p.SetLastResponseMeta_(_meta146)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result147.Error != nil:
+		return _r, _result147.Error
+	}
+
+	if _ret148 := _result147.GetSuccess(); _ret148 != nil {
+		return _ret148, nil
+	}
+	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "endTransaction failed: unknown result")
+}
+
+// Joins a group or stays in it. After NOT_OWNER or UNAVAILABLE, carry on and call again.
+//
+// Parameters:
+//   - Heartbeat
+func (p *BrokerClient) Heartbeat(ctx context.Context, heartbeat *Heartbeat) (_r *Assignment, _err error) {
+	var _args149 BrokerHeartbeatArgs
+	_args149.Heartbeat = heartbeat
+	var _result151 BrokerHeartbeatResult
+	var _meta150 thrift.ResponseMeta
+	_meta150, _err = p.Client_().Call(ctx, "heartbeat", &_args149, &_result151)
+	p.SetLastResponseMeta_(_meta150)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result151.Error != nil:
+		return _r, _result151.Error
+	}
+
+	if _ret152 := _result151.GetSuccess(); _ret152 != nil {
+		return _ret152, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "heartbeat failed: unknown result")
 }
@@ -19354,21 +24100,21 @@ func (p *BrokerClient) Heartbeat(ctx context.Context, heartbeat *Heartbeat) (_r 
 //   - Shares
 //   - Direct
 func (p *BrokerClient) SubmitPlan(ctx context.Context, group string, request int64, shares []*Share, direct bool) (_err error) {
-	var _args131 BrokerSubmitPlanArgs
-	_args131.Group = group
-	_args131.Request = request
-	_args131.Shares = shares
-	_args131.Direct = direct
-	var _result133 BrokerSubmitPlanResult
-	var _meta132 thrift.ResponseMeta
-	_meta132, _err = p.Client_().Call(ctx, "submitPlan", &_args131, &_result133)
-	p.SetLastResponseMeta_(_meta132)
+	var _args153 BrokerSubmitPlanArgs
+	_args153.Group = group
+	_args153.Request = request
+	_args153.Shares = shares
+	_args153.Direct = direct
+	var _result155 BrokerSubmitPlanResult
+	var _meta154 thrift.ResponseMeta
+	_meta154, _err = p.Client_().Call(ctx, "submitPlan", &_args153, &_result155)
+	p.SetLastResponseMeta_(_meta154)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result133.Error != nil:
-		return _result133.Error
+	case _result155.Error != nil:
+		return _result155.Error
 	}
 
 	return nil
@@ -19381,22 +24127,22 @@ func (p *BrokerClient) SubmitPlan(ctx context.Context, group string, request int
 //   - Group
 //   - Commits
 func (p *BrokerClient) Commit(ctx context.Context, group string, commits []*Commit) (_r []*CommitOutcome, _err error) {
-	var _args134 BrokerCommitArgs
-	_args134.Group = group
-	_args134.Commits = commits
-	var _result136 BrokerCommitResult
-	var _meta135 thrift.ResponseMeta
-	_meta135, _err = p.Client_().Call(ctx, "commit", &_args134, &_result136)
-	p.SetLastResponseMeta_(_meta135)
+	var _args156 BrokerCommitArgs
+	_args156.Group = group
+	_args156.Commits = commits
+	var _result158 BrokerCommitResult
+	var _meta157 thrift.ResponseMeta
+	_meta157, _err = p.Client_().Call(ctx, "commit", &_args156, &_result158)
+	p.SetLastResponseMeta_(_meta157)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result136.Error != nil:
-		return _r, _result136.Error
+	case _result158.Error != nil:
+		return _r, _result158.Error
 	}
 
-	return _result136.GetSuccess(), nil
+	return _result158.GetSuccess(), nil
 }
 
 // Gives up all of a member's partitions at once. Commit first. A repeat succeeds.
@@ -19406,20 +24152,20 @@ func (p *BrokerClient) Commit(ctx context.Context, group string, commits []*Comm
 //   - Member
 //   - Token
 func (p *BrokerClient) LeaveGroup(ctx context.Context, group string, member string, token int64) (_err error) {
-	var _args137 BrokerLeaveGroupArgs
-	_args137.Group = group
-	_args137.Member = member
-	_args137.Token = token
-	var _result139 BrokerLeaveGroupResult
-	var _meta138 thrift.ResponseMeta
-	_meta138, _err = p.Client_().Call(ctx, "leaveGroup", &_args137, &_result139)
-	p.SetLastResponseMeta_(_meta138)
+	var _args159 BrokerLeaveGroupArgs
+	_args159.Group = group
+	_args159.Member = member
+	_args159.Token = token
+	var _result161 BrokerLeaveGroupResult
+	var _meta160 thrift.ResponseMeta
+	_meta160, _err = p.Client_().Call(ctx, "leaveGroup", &_args159, &_result161)
+	p.SetLastResponseMeta_(_meta160)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result139.Error != nil:
-		return _result139.Error
+	case _result161.Error != nil:
+		return _result161.Error
 	}
 
 	return nil
@@ -19434,21 +24180,21 @@ func (p *BrokerClient) LeaveGroup(ctx context.Context, group string, member stri
 //   - TopicID
 //   - Moves
 func (p *BrokerClient) SeekGroup(ctx context.Context, group string, topic string, topic_id int64, moves []*CursorMove) (_err error) {
-	var _args140 BrokerSeekGroupArgs
-	_args140.Group = group
-	_args140.Topic = topic
-	_args140.TopicID = topic_id
-	_args140.Moves = moves
-	var _result142 BrokerSeekGroupResult
-	var _meta141 thrift.ResponseMeta
-	_meta141, _err = p.Client_().Call(ctx, "seekGroup", &_args140, &_result142)
-	p.SetLastResponseMeta_(_meta141)
+	var _args162 BrokerSeekGroupArgs
+	_args162.Group = group
+	_args162.Topic = topic
+	_args162.TopicID = topic_id
+	_args162.Moves = moves
+	var _result164 BrokerSeekGroupResult
+	var _meta163 thrift.ResponseMeta
+	_meta163, _err = p.Client_().Call(ctx, "seekGroup", &_args162, &_result164)
+	p.SetLastResponseMeta_(_meta163)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result142.Error != nil:
-		return _result142.Error
+	case _result164.Error != nil:
+		return _result164.Error
 	}
 
 	return nil
@@ -19456,43 +24202,43 @@ func (p *BrokerClient) SeekGroup(ctx context.Context, group string, topic string
 
 // In order of name.
 func (p *BrokerClient) ListGroups(ctx context.Context) (_r []*GroupSummary, _err error) {
-	var _args143 BrokerListGroupsArgs
-	var _result145 BrokerListGroupsResult
-	var _meta144 thrift.ResponseMeta
-	_meta144, _err = p.Client_().Call(ctx, "listGroups", &_args143, &_result145)
-	p.SetLastResponseMeta_(_meta144)
+	var _args165 BrokerListGroupsArgs
+	var _result167 BrokerListGroupsResult
+	var _meta166 thrift.ResponseMeta
+	_meta166, _err = p.Client_().Call(ctx, "listGroups", &_args165, &_result167)
+	p.SetLastResponseMeta_(_meta166)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result145.Error != nil:
-		return _r, _result145.Error
+	case _result167.Error != nil:
+		return _r, _result167.Error
 	}
 
-	return _result145.GetSuccess(), nil
+	return _result167.GetSuccess(), nil
 }
 
 // Parameters:
 //   - Group
 //   - Direct
 func (p *BrokerClient) DescribeGroup(ctx context.Context, group string, direct bool) (_r *GroupDescription, _err error) {
-	var _args146 BrokerDescribeGroupArgs
-	_args146.Group = group
-	_args146.Direct = direct
-	var _result148 BrokerDescribeGroupResult
-	var _meta147 thrift.ResponseMeta
-	_meta147, _err = p.Client_().Call(ctx, "describeGroup", &_args146, &_result148)
-	p.SetLastResponseMeta_(_meta147)
+	var _args168 BrokerDescribeGroupArgs
+	_args168.Group = group
+	_args168.Direct = direct
+	var _result170 BrokerDescribeGroupResult
+	var _meta169 thrift.ResponseMeta
+	_meta169, _err = p.Client_().Call(ctx, "describeGroup", &_args168, &_result170)
+	p.SetLastResponseMeta_(_meta169)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result148.Error != nil:
-		return _r, _result148.Error
+	case _result170.Error != nil:
+		return _r, _result170.Error
 	}
 
-	if _ret149 := _result148.GetSuccess(); _ret149 != nil {
-		return _ret149, nil
+	if _ret171 := _result170.GetSuccess(); _ret171 != nil {
+		return _ret171, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "describeGroup failed: unknown result")
 }
@@ -19502,18 +24248,18 @@ func (p *BrokerClient) DescribeGroup(ctx context.Context, group string, direct b
 // Parameters:
 //   - Group
 func (p *BrokerClient) DeleteGroup(ctx context.Context, group string) (_err error) {
-	var _args150 BrokerDeleteGroupArgs
-	_args150.Group = group
-	var _result152 BrokerDeleteGroupResult
-	var _meta151 thrift.ResponseMeta
-	_meta151, _err = p.Client_().Call(ctx, "deleteGroup", &_args150, &_result152)
-	p.SetLastResponseMeta_(_meta151)
+	var _args172 BrokerDeleteGroupArgs
+	_args172.Group = group
+	var _result174 BrokerDeleteGroupResult
+	var _meta173 thrift.ResponseMeta
+	_meta173, _err = p.Client_().Call(ctx, "deleteGroup", &_args172, &_result174)
+	p.SetLastResponseMeta_(_meta173)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result152.Error != nil:
-		return _result152.Error
+	case _result174.Error != nil:
+		return _result174.Error
 	}
 
 	return nil
@@ -19526,51 +24272,50 @@ func (p *BrokerClient) DeleteGroup(ctx context.Context, group string) (_err erro
 //   - Topic
 //   - TopicID
 func (p *BrokerClient) DeleteCursors(ctx context.Context, group string, topic string, topic_id int64) (_err error) {
-	var _args153 BrokerDeleteCursorsArgs
-	_args153.Group = group
-	_args153.Topic = topic
-	_args153.TopicID = topic_id
-	var _result155 BrokerDeleteCursorsResult
-	var _meta154 thrift.ResponseMeta
-	_meta154, _err = p.Client_().Call(ctx, "deleteCursors", &_args153, &_result155)
-	p.SetLastResponseMeta_(_meta154)
+	var _args175 BrokerDeleteCursorsArgs
+	_args175.Group = group
+	_args175.Topic = topic
+	_args175.TopicID = topic_id
+	var _result177 BrokerDeleteCursorsResult
+	var _meta176 thrift.ResponseMeta
+	_meta176, _err = p.Client_().Call(ctx, "deleteCursors", &_args175, &_result177)
+	p.SetLastResponseMeta_(_meta176)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result155.Error != nil:
-		return _result155.Error
+	case _result177.Error != nil:
+		return _result177.Error
 	}
 
 	return nil
 }
 
-// Makes a queue, which begins at its topic's earliest message, and returns it with its
-// defaults filled in. `token` is as in CreateTopicRequest.
+// Makes a queue, and returns it with its defaults filled in. `token` is as in CreateTopicRequest.
 //
 // Parameters:
 //   - Name
 //   - Settings
 //   - Token
 func (p *BrokerClient) CreateQueue(ctx context.Context, name string, settings *QueueSettings, token int64) (_r *Queue, _err error) {
-	var _args156 BrokerCreateQueueArgs
-	_args156.Name = name
-	_args156.Settings = settings
-	_args156.Token = token
-	var _result158 BrokerCreateQueueResult
-	var _meta157 thrift.ResponseMeta
-	_meta157, _err = p.Client_().Call(ctx, "createQueue", &_args156, &_result158)
-	p.SetLastResponseMeta_(_meta157)
+	var _args178 BrokerCreateQueueArgs
+	_args178.Name = name
+	_args178.Settings = settings
+	_args178.Token = token
+	var _result180 BrokerCreateQueueResult
+	var _meta179 thrift.ResponseMeta
+	_meta179, _err = p.Client_().Call(ctx, "createQueue", &_args178, &_result180)
+	p.SetLastResponseMeta_(_meta179)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result158.Error != nil:
-		return _r, _result158.Error
+	case _result180.Error != nil:
+		return _r, _result180.Error
 	}
 
-	if _ret159 := _result158.GetSuccess(); _ret159 != nil {
-		return _ret159, nil
+	if _ret181 := _result180.GetSuccess(); _ret181 != nil {
+		return _ret181, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "createQueue failed: unknown result")
 }
@@ -19581,19 +24326,19 @@ func (p *BrokerClient) CreateQueue(ctx context.Context, name string, settings *Q
 //   - Queue
 //   - QueueID
 func (p *BrokerClient) DeleteQueue(ctx context.Context, queue string, queue_id int64) (_err error) {
-	var _args160 BrokerDeleteQueueArgs
-	_args160.Queue = queue
-	_args160.QueueID = queue_id
-	var _result162 BrokerDeleteQueueResult
-	var _meta161 thrift.ResponseMeta
-	_meta161, _err = p.Client_().Call(ctx, "deleteQueue", &_args160, &_result162)
-	p.SetLastResponseMeta_(_meta161)
+	var _args182 BrokerDeleteQueueArgs
+	_args182.Queue = queue
+	_args182.QueueID = queue_id
+	var _result184 BrokerDeleteQueueResult
+	var _meta183 thrift.ResponseMeta
+	_meta183, _err = p.Client_().Call(ctx, "deleteQueue", &_args182, &_result184)
+	p.SetLastResponseMeta_(_meta183)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result162.Error != nil:
-		return _result162.Error
+	case _result184.Error != nil:
+		return _result184.Error
 	}
 
 	return nil
@@ -19601,43 +24346,43 @@ func (p *BrokerClient) DeleteQueue(ctx context.Context, queue string, queue_id i
 
 // In order of name.
 func (p *BrokerClient) ListQueues(ctx context.Context) (_r []*Queue, _err error) {
-	var _args163 BrokerListQueuesArgs
-	var _result165 BrokerListQueuesResult
-	var _meta164 thrift.ResponseMeta
-	_meta164, _err = p.Client_().Call(ctx, "listQueues", &_args163, &_result165)
-	p.SetLastResponseMeta_(_meta164)
+	var _args185 BrokerListQueuesArgs
+	var _result187 BrokerListQueuesResult
+	var _meta186 thrift.ResponseMeta
+	_meta186, _err = p.Client_().Call(ctx, "listQueues", &_args185, &_result187)
+	p.SetLastResponseMeta_(_meta186)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result165.Error != nil:
-		return _r, _result165.Error
+	case _result187.Error != nil:
+		return _r, _result187.Error
 	}
 
-	return _result165.GetSuccess(), nil
+	return _result187.GetSuccess(), nil
 }
 
 // Parameters:
 //   - Queue
 //   - Direct
 func (p *BrokerClient) DescribeQueue(ctx context.Context, queue string, direct bool) (_r *QueueDescription, _err error) {
-	var _args166 BrokerDescribeQueueArgs
-	_args166.Queue = queue
-	_args166.Direct = direct
-	var _result168 BrokerDescribeQueueResult
-	var _meta167 thrift.ResponseMeta
-	_meta167, _err = p.Client_().Call(ctx, "describeQueue", &_args166, &_result168)
-	p.SetLastResponseMeta_(_meta167)
+	var _args188 BrokerDescribeQueueArgs
+	_args188.Queue = queue
+	_args188.Direct = direct
+	var _result190 BrokerDescribeQueueResult
+	var _meta189 thrift.ResponseMeta
+	_meta189, _err = p.Client_().Call(ctx, "describeQueue", &_args188, &_result190)
+	p.SetLastResponseMeta_(_meta189)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result168.Error != nil:
-		return _r, _result168.Error
+	case _result190.Error != nil:
+		return _r, _result190.Error
 	}
 
-	if _ret169 := _result168.GetSuccess(); _ret169 != nil {
-		return _ret169, nil
+	if _ret191 := _result190.GetSuccess(); _ret191 != nil {
+		return _ret191, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "describeQueue failed: unknown result")
 }
@@ -19648,22 +24393,182 @@ func (p *BrokerClient) DescribeQueue(ctx context.Context, queue string, direct b
 //   - Queue
 //   - QueueID
 func (p *BrokerClient) RedriveQueue(ctx context.Context, queue string, queue_id int64) (_r int64, _err error) {
-	var _args170 BrokerRedriveQueueArgs
-	_args170.Queue = queue
-	_args170.QueueID = queue_id
-	var _result172 BrokerRedriveQueueResult
-	var _meta171 thrift.ResponseMeta
-	_meta171, _err = p.Client_().Call(ctx, "redriveQueue", &_args170, &_result172)
-	p.SetLastResponseMeta_(_meta171)
+	var _args192 BrokerRedriveQueueArgs
+	_args192.Queue = queue
+	_args192.QueueID = queue_id
+	var _result194 BrokerRedriveQueueResult
+	var _meta193 thrift.ResponseMeta
+	_meta193, _err = p.Client_().Call(ctx, "redriveQueue", &_args192, &_result194)
+	p.SetLastResponseMeta_(_meta193)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result172.Error != nil:
-		return _r, _result172.Error
+	case _result194.Error != nil:
+		return _r, _result194.Error
 	}
 
-	return _result172.GetSuccess(), nil
+	return _result194.GetSuccess(), nil
+}
+
+// Changes a queue's lease, attempts, backoffs or job timeout. Zero leaves a setting as it is. Jobs that are leased
+// keep their lease time and timeout, and those that wait for a retry keep its time.
+//
+// Parameters:
+//   - Queue
+//   - QueueID
+//   - Settings
+func (p *BrokerClient) AlterQueue(ctx context.Context, queue string, queue_id int64, settings *QueueSettings) (_r *Queue, _err error) {
+	var _args195 BrokerAlterQueueArgs
+	_args195.Queue = queue
+	_args195.QueueID = queue_id
+	_args195.Settings = settings
+	var _result197 BrokerAlterQueueResult
+	var _meta196 thrift.ResponseMeta
+	_meta196, _err = p.Client_().Call(ctx, "alterQueue", &_args195, &_result197)
+	p.SetLastResponseMeta_(_meta196)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result197.Error != nil:
+		return _r, _result197.Error
+	}
+
+	if _ret198 := _result197.GetSuccess(); _ret198 != nil {
+		return _ret198, nil
+	}
+	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "alterQueue failed: unknown result")
+}
+
+// Stops a queue from leasing jobs, or lets it go on. Workers finish the jobs that they have.
+//
+// Parameters:
+//   - Queue
+//   - QueueID
+//   - Paused
+func (p *BrokerClient) PauseQueue(ctx context.Context, queue string, queue_id int64, paused bool) (_err error) {
+	var _args199 BrokerPauseQueueArgs
+	_args199.Queue = queue
+	_args199.QueueID = queue_id
+	_args199.Paused = paused
+	var _result201 BrokerPauseQueueResult
+	var _meta200 thrift.ResponseMeta
+	_meta200, _err = p.Client_().Call(ctx, "pauseQueue", &_args199, &_result201)
+	p.SetLastResponseMeta_(_meta200)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result201.Error != nil:
+		return _result201.Error
+	}
+
+	return nil
+}
+
+// Returns the end of each partition of a queue's topic, for `purgeQueue`.
+//
+// Parameters:
+//   - Queue
+//   - QueueID
+func (p *BrokerClient) QueueEnds(ctx context.Context, queue string, queue_id int64) (_r []int64, _err error) {
+	var _args202 BrokerQueueEndsArgs
+	_args202.Queue = queue
+	_args202.QueueID = queue_id
+	var _result204 BrokerQueueEndsResult
+	var _meta203 thrift.ResponseMeta
+	_meta203, _err = p.Client_().Call(ctx, "queueEnds", &_args202, &_result204)
+	p.SetLastResponseMeta_(_meta203)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result204.Error != nil:
+		return _r, _result204.Error
+	}
+
+	return _result204.GetSuccess(), nil
+}
+
+// Drops every job below `ends`, and every redriven one, unless it is dead or DYING. Without `ends` it drops all that
+// the queue has when the call arrives, so give them if a late or repeated call must spare later messages.
+//
+// Parameters:
+//   - Queue
+//   - QueueID
+//   - Ends
+func (p *BrokerClient) PurgeQueue(ctx context.Context, queue string, queue_id int64, ends []int64) (_err error) {
+	var _args205 BrokerPurgeQueueArgs
+	_args205.Queue = queue
+	_args205.QueueID = queue_id
+	_args205.Ends = ends
+	var _result207 BrokerPurgeQueueResult
+	var _meta206 thrift.ResponseMeta
+	_meta206, _err = p.Client_().Call(ctx, "purgeQueue", &_args205, &_result207)
+	p.SetLastResponseMeta_(_meta206)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result207.Error != nil:
+		return _result207.Error
+	}
+
+	return nil
+}
+
+// Lists the jobs that are leased, wait for a retry, or are dead.
+//
+// Parameters:
+//   - Request
+func (p *BrokerClient) ListJobs(ctx context.Context, request *ListJobsRequest) (_r *JobPage, _err error) {
+	var _args208 BrokerListJobsArgs
+	_args208.Request = request
+	var _result210 BrokerListJobsResult
+	var _meta209 thrift.ResponseMeta
+	_meta209, _err = p.Client_().Call(ctx, "listJobs", &_args208, &_result210)
+	p.SetLastResponseMeta_(_meta209)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result210.Error != nil:
+		return _r, _result210.Error
+	}
+
+	if _ret211 := _result210.GetSuccess(); _ret211 != nil {
+		return _ret211, nil
+	}
+	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "listJobs failed: unknown result")
+}
+
+// Changes 1 to 1,000 jobs, or none of them.
+//
+// Parameters:
+//   - Queue
+//   - QueueID
+//   - Action
+//   - Jobs
+func (p *BrokerClient) ChangeJobs(ctx context.Context, queue string, queue_id int64, action JobAction, jobs []*JobId) (_err error) {
+	var _args212 BrokerChangeJobsArgs
+	_args212.Queue = queue
+	_args212.QueueID = queue_id
+	_args212.Action = action
+	_args212.Jobs = jobs
+	var _result214 BrokerChangeJobsResult
+	var _meta213 thrift.ResponseMeta
+	_meta213, _err = p.Client_().Call(ctx, "changeJobs", &_args212, &_result214)
+	p.SetLastResponseMeta_(_meta213)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result214.Error != nil:
+		return _result214.Error
+	}
+
+	return nil
 }
 
 // Leases jobs. After NOT_OWNER or UNAVAILABLE, call again.
@@ -19671,22 +24576,22 @@ func (p *BrokerClient) RedriveQueue(ctx context.Context, queue string, queue_id 
 // Parameters:
 //   - Request
 func (p *BrokerClient) Lease(ctx context.Context, request *LeaseRequest) (_r *Leased, _err error) {
-	var _args173 BrokerLeaseArgs
-	_args173.Request = request
-	var _result175 BrokerLeaseResult
-	var _meta174 thrift.ResponseMeta
-	_meta174, _err = p.Client_().Call(ctx, "lease", &_args173, &_result175)
-	p.SetLastResponseMeta_(_meta174)
+	var _args215 BrokerLeaseArgs
+	_args215.Request = request
+	var _result217 BrokerLeaseResult
+	var _meta216 thrift.ResponseMeta
+	_meta216, _err = p.Client_().Call(ctx, "lease", &_args215, &_result217)
+	p.SetLastResponseMeta_(_meta216)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result175.Error != nil:
-		return _r, _result175.Error
+	case _result217.Error != nil:
+		return _r, _result217.Error
 	}
 
-	if _ret176 := _result175.GetSuccess(); _ret176 != nil {
-		return _ret176, nil
+	if _ret218 := _result217.GetSuccess(); _ret218 != nil {
+		return _ret218, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "lease failed: unknown result")
 }
@@ -19698,40 +24603,40 @@ func (p *BrokerClient) Lease(ctx context.Context, request *LeaseRequest) (_r *Le
 // Parameters:
 //   - Request
 func (p *BrokerClient) Settle(ctx context.Context, request *SettleRequest) (_r []*SettleFailure, _err error) {
-	var _args177 BrokerSettleArgs
-	_args177.Request = request
-	var _result179 BrokerSettleResult
-	var _meta178 thrift.ResponseMeta
-	_meta178, _err = p.Client_().Call(ctx, "settle", &_args177, &_result179)
-	p.SetLastResponseMeta_(_meta178)
+	var _args219 BrokerSettleArgs
+	_args219.Request = request
+	var _result221 BrokerSettleResult
+	var _meta220 thrift.ResponseMeta
+	_meta220, _err = p.Client_().Call(ctx, "settle", &_args219, &_result221)
+	p.SetLastResponseMeta_(_meta220)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result179.Error != nil:
-		return _r, _result179.Error
+	case _result221.Error != nil:
+		return _r, _result221.Error
 	}
 
-	return _result179.GetSuccess(), nil
+	return _result221.GetSuccess(), nil
 }
 
 // Answers even while the metastore is down, from what the broker last knew.
 func (p *BrokerClient) ClusterStatus(ctx context.Context) (_r *ClusterStatus, _err error) {
-	var _args180 BrokerClusterStatusArgs
-	var _result182 BrokerClusterStatusResult
-	var _meta181 thrift.ResponseMeta
-	_meta181, _err = p.Client_().Call(ctx, "clusterStatus", &_args180, &_result182)
-	p.SetLastResponseMeta_(_meta181)
+	var _args222 BrokerClusterStatusArgs
+	var _result224 BrokerClusterStatusResult
+	var _meta223 thrift.ResponseMeta
+	_meta223, _err = p.Client_().Call(ctx, "clusterStatus", &_args222, &_result224)
+	p.SetLastResponseMeta_(_meta223)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result182.Error != nil:
-		return _r, _result182.Error
+	case _result224.Error != nil:
+		return _r, _result224.Error
 	}
 
-	if _ret183 := _result182.GetSuccess(); _ret183 != nil {
-		return _ret183, nil
+	if _ret225 := _result224.GetSuccess(); _ret225 != nil {
+		return _ret225, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "clusterStatus failed: unknown result")
 }
@@ -19744,21 +24649,21 @@ func (p *BrokerClient) ClusterStatus(ctx context.Context) (_r *ClusterStatus, _e
 //   - Partition
 //   - Broker
 func (p *BrokerClient) MovePartition(ctx context.Context, topic string, topic_id int64, partition int32, broker string) (_err error) {
-	var _args184 BrokerMovePartitionArgs
-	_args184.Topic = topic
-	_args184.TopicID = topic_id
-	_args184.Partition = partition
-	_args184.Broker = broker
-	var _result186 BrokerMovePartitionResult
-	var _meta185 thrift.ResponseMeta
-	_meta185, _err = p.Client_().Call(ctx, "movePartition", &_args184, &_result186)
-	p.SetLastResponseMeta_(_meta185)
+	var _args226 BrokerMovePartitionArgs
+	_args226.Topic = topic
+	_args226.TopicID = topic_id
+	_args226.Partition = partition
+	_args226.Broker = broker
+	var _result228 BrokerMovePartitionResult
+	var _meta227 thrift.ResponseMeta
+	_meta227, _err = p.Client_().Call(ctx, "movePartition", &_args226, &_result228)
+	p.SetLastResponseMeta_(_meta227)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result186.Error != nil:
-		return _result186.Error
+	case _result228.Error != nil:
+		return _result228.Error
 	}
 
 	return nil
@@ -19772,23 +24677,23 @@ func (p *BrokerClient) MovePartition(ctx context.Context, topic string, topic_id
 //   - Node
 //   - Cancel
 func (p *BrokerClient) DrainNode(ctx context.Context, node string, cancel bool) (_r *Drain, _err error) {
-	var _args187 BrokerDrainNodeArgs
-	_args187.Node = node
-	_args187.Cancel = cancel
-	var _result189 BrokerDrainNodeResult
-	var _meta188 thrift.ResponseMeta
-	_meta188, _err = p.Client_().Call(ctx, "drainNode", &_args187, &_result189)
-	p.SetLastResponseMeta_(_meta188)
+	var _args229 BrokerDrainNodeArgs
+	_args229.Node = node
+	_args229.Cancel = cancel
+	var _result231 BrokerDrainNodeResult
+	var _meta230 thrift.ResponseMeta
+	_meta230, _err = p.Client_().Call(ctx, "drainNode", &_args229, &_result231)
+	p.SetLastResponseMeta_(_meta230)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result189.Error != nil:
-		return _r, _result189.Error
+	case _result231.Error != nil:
+		return _r, _result231.Error
 	}
 
-	if _ret190 := _result189.GetSuccess(); _ret190 != nil {
-		return _ret190, nil
+	if _ret232 := _result231.GetSuccess(); _ret232 != nil {
+		return _ret232, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "drainNode failed: unknown result")
 }
@@ -19801,44 +24706,45 @@ func (p *BrokerClient) DrainNode(ctx context.Context, node string, cancel bool) 
 //   - Node
 //   - Confirm
 func (p *BrokerClient) ForgetNode(ctx context.Context, node string, confirm bool) (_r *Forgetting, _err error) {
-	var _args191 BrokerForgetNodeArgs
-	_args191.Node = node
-	_args191.Confirm = confirm
-	var _result193 BrokerForgetNodeResult
-	var _meta192 thrift.ResponseMeta
-	_meta192, _err = p.Client_().Call(ctx, "forgetNode", &_args191, &_result193)
-	p.SetLastResponseMeta_(_meta192)
+	var _args233 BrokerForgetNodeArgs
+	_args233.Node = node
+	_args233.Confirm = confirm
+	var _result235 BrokerForgetNodeResult
+	var _meta234 thrift.ResponseMeta
+	_meta234, _err = p.Client_().Call(ctx, "forgetNode", &_args233, &_result235)
+	p.SetLastResponseMeta_(_meta234)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result193.Error != nil:
-		return _r, _result193.Error
+	case _result235.Error != nil:
+		return _r, _result235.Error
 	}
 
-	if _ret194 := _result193.GetSuccess(); _ret194 != nil {
-		return _ret194, nil
+	if _ret236 := _result235.GetSuccess(); _ret236 != nil {
+		return _ret236, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "forgetNode failed: unknown result")
 }
 
-// Returns the metadata, for `quire serve metastore --restore`. The reply may pass the frame limit.
+// Returns the metadata, for `quire serve metastore --restore`. The reply may pass the frame
+// limit. While the broker is giving four other backups, the error is UNAVAILABLE.
 func (p *BrokerClient) Backup(ctx context.Context) (_r *Backup, _err error) {
-	var _args195 BrokerBackupArgs
-	var _result197 BrokerBackupResult
-	var _meta196 thrift.ResponseMeta
-	_meta196, _err = p.Client_().Call(ctx, "backup", &_args195, &_result197)
-	p.SetLastResponseMeta_(_meta196)
+	var _args237 BrokerBackupArgs
+	var _result239 BrokerBackupResult
+	var _meta238 thrift.ResponseMeta
+	_meta238, _err = p.Client_().Call(ctx, "backup", &_args237, &_result239)
+	p.SetLastResponseMeta_(_meta238)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result197.Error != nil:
-		return _r, _result197.Error
+	case _result239.Error != nil:
+		return _r, _result239.Error
 	}
 
-	if _ret198 := _result197.GetSuccess(); _ret198 != nil {
-		return _ret198, nil
+	if _ret240 := _result239.GetSuccess(); _ret240 != nil {
+		return _ret240, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "backup failed: unknown result")
 }
@@ -19851,43 +24757,43 @@ func (p *BrokerClient) Backup(ctx context.Context) (_r *Backup, _err error) {
 //   - Token
 //   - Hash
 func (p *BrokerClient) CreateToken(ctx context.Context, token *Token, hash []byte) (_r *Token, _err error) {
-	var _args199 BrokerCreateTokenArgs
-	_args199.Token = token
-	_args199.Hash = hash
-	var _result201 BrokerCreateTokenResult
-	var _meta200 thrift.ResponseMeta
-	_meta200, _err = p.Client_().Call(ctx, "createToken", &_args199, &_result201)
-	p.SetLastResponseMeta_(_meta200)
+	var _args241 BrokerCreateTokenArgs
+	_args241.Token = token
+	_args241.Hash = hash
+	var _result243 BrokerCreateTokenResult
+	var _meta242 thrift.ResponseMeta
+	_meta242, _err = p.Client_().Call(ctx, "createToken", &_args241, &_result243)
+	p.SetLastResponseMeta_(_meta242)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result201.Error != nil:
-		return _r, _result201.Error
+	case _result243.Error != nil:
+		return _r, _result243.Error
 	}
 
-	if _ret202 := _result201.GetSuccess(); _ret202 != nil {
-		return _ret202, nil
+	if _ret244 := _result243.GetSuccess(); _ret244 != nil {
+		return _ret244, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "createToken failed: unknown result")
 }
 
 // In order of name, then of id, with those revoked. It needs the metastore.
 func (p *BrokerClient) ListTokens(ctx context.Context) (_r []*Token, _err error) {
-	var _args203 BrokerListTokensArgs
-	var _result205 BrokerListTokensResult
-	var _meta204 thrift.ResponseMeta
-	_meta204, _err = p.Client_().Call(ctx, "listTokens", &_args203, &_result205)
-	p.SetLastResponseMeta_(_meta204)
+	var _args245 BrokerListTokensArgs
+	var _result247 BrokerListTokensResult
+	var _meta246 thrift.ResponseMeta
+	_meta246, _err = p.Client_().Call(ctx, "listTokens", &_args245, &_result247)
+	p.SetLastResponseMeta_(_meta246)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result205.Error != nil:
-		return _r, _result205.Error
+	case _result247.Error != nil:
+		return _r, _result247.Error
 	}
 
-	return _result205.GetSuccess(), nil
+	return _result247.GetSuccess(), nil
 }
 
 // Revokes the latest token of a name, or the one that `id` pins, and returns once
@@ -19897,19 +24803,19 @@ func (p *BrokerClient) ListTokens(ctx context.Context) (_r []*Token, _err error)
 //   - Name
 //   - ID
 func (p *BrokerClient) RevokeToken(ctx context.Context, name string, id int64) (_err error) {
-	var _args206 BrokerRevokeTokenArgs
-	_args206.Name = name
-	_args206.ID = id
-	var _result208 BrokerRevokeTokenResult
-	var _meta207 thrift.ResponseMeta
-	_meta207, _err = p.Client_().Call(ctx, "revokeToken", &_args206, &_result208)
-	p.SetLastResponseMeta_(_meta207)
+	var _args248 BrokerRevokeTokenArgs
+	_args248.Name = name
+	_args248.ID = id
+	var _result250 BrokerRevokeTokenResult
+	var _meta249 thrift.ResponseMeta
+	_meta249, _err = p.Client_().Call(ctx, "revokeToken", &_args248, &_result250)
+	p.SetLastResponseMeta_(_meta249)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result208.Error != nil:
-		return _result208.Error
+	case _result250.Error != nil:
+		return _result250.Error
 	}
 
 	return nil
@@ -19935,47 +24841,57 @@ func (p *BrokerProcessor) ProcessorMap() map[string]thrift.TProcessorFunction {
 
 func NewBrokerProcessor(handler Broker) *BrokerProcessor {
 
-	self209 := &BrokerProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
-	self209.processorMap["authenticate"] = &brokerProcessorAuthenticate{handler: handler}
-	self209.processorMap["changeIndex"] = &brokerProcessorChangeIndex{handler: handler}
-	self209.processorMap["createTopic"] = &brokerProcessorCreateTopic{handler: handler}
-	self209.processorMap["deleteTopic"] = &brokerProcessorDeleteTopic{handler: handler}
-	self209.processorMap["alterTopic"] = &brokerProcessorAlterTopic{handler: handler}
-	self209.processorMap["resizeTopic"] = &brokerProcessorResizeTopic{handler: handler}
-	self209.processorMap["listTopics"] = &brokerProcessorListTopics{handler: handler}
-	self209.processorMap["describeTopic"] = &brokerProcessorDescribeTopic{handler: handler}
-	self209.processorMap["send"] = &brokerProcessorSend{handler: handler}
-	self209.processorMap["receive"] = &brokerProcessorReceive{handler: handler}
-	self209.processorMap["seek"] = &brokerProcessorSeek{handler: handler}
-	self209.processorMap["issueProducer"] = &brokerProcessorIssueProducer{handler: handler}
-	self209.processorMap["route"] = &brokerProcessorRoute{handler: handler}
-	self209.processorMap["produce"] = &brokerProcessorProduce{handler: handler}
-	self209.processorMap["fetch"] = &brokerProcessorFetch{handler: handler}
-	self209.processorMap["heartbeat"] = &brokerProcessorHeartbeat{handler: handler}
-	self209.processorMap["submitPlan"] = &brokerProcessorSubmitPlan{handler: handler}
-	self209.processorMap["commit"] = &brokerProcessorCommit{handler: handler}
-	self209.processorMap["leaveGroup"] = &brokerProcessorLeaveGroup{handler: handler}
-	self209.processorMap["seekGroup"] = &brokerProcessorSeekGroup{handler: handler}
-	self209.processorMap["listGroups"] = &brokerProcessorListGroups{handler: handler}
-	self209.processorMap["describeGroup"] = &brokerProcessorDescribeGroup{handler: handler}
-	self209.processorMap["deleteGroup"] = &brokerProcessorDeleteGroup{handler: handler}
-	self209.processorMap["deleteCursors"] = &brokerProcessorDeleteCursors{handler: handler}
-	self209.processorMap["createQueue"] = &brokerProcessorCreateQueue{handler: handler}
-	self209.processorMap["deleteQueue"] = &brokerProcessorDeleteQueue{handler: handler}
-	self209.processorMap["listQueues"] = &brokerProcessorListQueues{handler: handler}
-	self209.processorMap["describeQueue"] = &brokerProcessorDescribeQueue{handler: handler}
-	self209.processorMap["redriveQueue"] = &brokerProcessorRedriveQueue{handler: handler}
-	self209.processorMap["lease"] = &brokerProcessorLease{handler: handler}
-	self209.processorMap["settle"] = &brokerProcessorSettle{handler: handler}
-	self209.processorMap["clusterStatus"] = &brokerProcessorClusterStatus{handler: handler}
-	self209.processorMap["movePartition"] = &brokerProcessorMovePartition{handler: handler}
-	self209.processorMap["drainNode"] = &brokerProcessorDrainNode{handler: handler}
-	self209.processorMap["forgetNode"] = &brokerProcessorForgetNode{handler: handler}
-	self209.processorMap["backup"] = &brokerProcessorBackup{handler: handler}
-	self209.processorMap["createToken"] = &brokerProcessorCreateToken{handler: handler}
-	self209.processorMap["listTokens"] = &brokerProcessorListTokens{handler: handler}
-	self209.processorMap["revokeToken"] = &brokerProcessorRevokeToken{handler: handler}
-	return self209
+	self251 := &BrokerProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
+	self251.processorMap["authenticate"] = &brokerProcessorAuthenticate{handler: handler}
+	self251.processorMap["changeIndex"] = &brokerProcessorChangeIndex{handler: handler}
+	self251.processorMap["createTopic"] = &brokerProcessorCreateTopic{handler: handler}
+	self251.processorMap["deleteTopic"] = &brokerProcessorDeleteTopic{handler: handler}
+	self251.processorMap["truncateTopic"] = &brokerProcessorTruncateTopic{handler: handler}
+	self251.processorMap["compactTopic"] = &brokerProcessorCompactTopic{handler: handler}
+	self251.processorMap["alterTopic"] = &brokerProcessorAlterTopic{handler: handler}
+	self251.processorMap["resizeTopic"] = &brokerProcessorResizeTopic{handler: handler}
+	self251.processorMap["listTopics"] = &brokerProcessorListTopics{handler: handler}
+	self251.processorMap["describeTopic"] = &brokerProcessorDescribeTopic{handler: handler}
+	self251.processorMap["send"] = &brokerProcessorSend{handler: handler}
+	self251.processorMap["receive"] = &brokerProcessorReceive{handler: handler}
+	self251.processorMap["seek"] = &brokerProcessorSeek{handler: handler}
+	self251.processorMap["issueProducer"] = &brokerProcessorIssueProducer{handler: handler}
+	self251.processorMap["route"] = &brokerProcessorRoute{handler: handler}
+	self251.processorMap["produce"] = &brokerProcessorProduce{handler: handler}
+	self251.processorMap["fetch"] = &brokerProcessorFetch{handler: handler}
+	self251.processorMap["initTransactor"] = &brokerProcessorInitTransactor{handler: handler}
+	self251.processorMap["endTransaction"] = &brokerProcessorEndTransaction{handler: handler}
+	self251.processorMap["heartbeat"] = &brokerProcessorHeartbeat{handler: handler}
+	self251.processorMap["submitPlan"] = &brokerProcessorSubmitPlan{handler: handler}
+	self251.processorMap["commit"] = &brokerProcessorCommit{handler: handler}
+	self251.processorMap["leaveGroup"] = &brokerProcessorLeaveGroup{handler: handler}
+	self251.processorMap["seekGroup"] = &brokerProcessorSeekGroup{handler: handler}
+	self251.processorMap["listGroups"] = &brokerProcessorListGroups{handler: handler}
+	self251.processorMap["describeGroup"] = &brokerProcessorDescribeGroup{handler: handler}
+	self251.processorMap["deleteGroup"] = &brokerProcessorDeleteGroup{handler: handler}
+	self251.processorMap["deleteCursors"] = &brokerProcessorDeleteCursors{handler: handler}
+	self251.processorMap["createQueue"] = &brokerProcessorCreateQueue{handler: handler}
+	self251.processorMap["deleteQueue"] = &brokerProcessorDeleteQueue{handler: handler}
+	self251.processorMap["listQueues"] = &brokerProcessorListQueues{handler: handler}
+	self251.processorMap["describeQueue"] = &brokerProcessorDescribeQueue{handler: handler}
+	self251.processorMap["redriveQueue"] = &brokerProcessorRedriveQueue{handler: handler}
+	self251.processorMap["alterQueue"] = &brokerProcessorAlterQueue{handler: handler}
+	self251.processorMap["pauseQueue"] = &brokerProcessorPauseQueue{handler: handler}
+	self251.processorMap["queueEnds"] = &brokerProcessorQueueEnds{handler: handler}
+	self251.processorMap["purgeQueue"] = &brokerProcessorPurgeQueue{handler: handler}
+	self251.processorMap["listJobs"] = &brokerProcessorListJobs{handler: handler}
+	self251.processorMap["changeJobs"] = &brokerProcessorChangeJobs{handler: handler}
+	self251.processorMap["lease"] = &brokerProcessorLease{handler: handler}
+	self251.processorMap["settle"] = &brokerProcessorSettle{handler: handler}
+	self251.processorMap["clusterStatus"] = &brokerProcessorClusterStatus{handler: handler}
+	self251.processorMap["movePartition"] = &brokerProcessorMovePartition{handler: handler}
+	self251.processorMap["drainNode"] = &brokerProcessorDrainNode{handler: handler}
+	self251.processorMap["forgetNode"] = &brokerProcessorForgetNode{handler: handler}
+	self251.processorMap["backup"] = &brokerProcessorBackup{handler: handler}
+	self251.processorMap["createToken"] = &brokerProcessorCreateToken{handler: handler}
+	self251.processorMap["listTokens"] = &brokerProcessorListTokens{handler: handler}
+	self251.processorMap["revokeToken"] = &brokerProcessorRevokeToken{handler: handler}
+	return self251
 }
 
 func (p *BrokerProcessor) Process(ctx context.Context, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
@@ -19988,12 +24904,12 @@ func (p *BrokerProcessor) Process(ctx context.Context, iprot, oprot thrift.TProt
 	}
 	iprot.Skip(ctx, thrift.STRUCT)
 	iprot.ReadMessageEnd(ctx)
-	x210 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
+	x252 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
 	oprot.WriteMessageBegin(ctx, name, thrift.EXCEPTION, seqId)
-	x210.Write(ctx, oprot)
+	x252.Write(ctx, oprot)
 	oprot.WriteMessageEnd(ctx)
 	oprot.Flush(ctx)
-	return false, x210
+	return false, x252
 
 }
 
@@ -20002,7 +24918,7 @@ type brokerProcessorAuthenticate struct {
 }
 
 func (p *brokerProcessorAuthenticate) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err211 error
+	var _write_err253 error
 	args := BrokerAuthenticateArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20052,40 +24968,40 @@ func (p *brokerProcessorAuthenticate) Process(ctx context.Context, seqId int32, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc212 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing authenticate: "+err2.Error())
+			_exc254 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing authenticate: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "authenticate", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err211 = thrift.WrapTException(err2)
+				_write_err253 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc212.Write(ctx, oprot); _write_err211 == nil && err2 != nil {
-				_write_err211 = thrift.WrapTException(err2)
+			if err2 := _exc254.Write(ctx, oprot); _write_err253 == nil && err2 != nil {
+				_write_err253 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err211 == nil && err2 != nil {
-				_write_err211 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err253 == nil && err2 != nil {
+				_write_err253 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err211 == nil && err2 != nil {
-				_write_err211 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err253 == nil && err2 != nil {
+				_write_err253 = thrift.WrapTException(err2)
 			}
-			if _write_err211 != nil {
-				return false, thrift.WrapTException(_write_err211)
+			if _write_err253 != nil {
+				return false, thrift.WrapTException(_write_err253)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "authenticate", thrift.REPLY, seqId); err2 != nil {
-		_write_err211 = thrift.WrapTException(err2)
+		_write_err253 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err211 == nil && err2 != nil {
-		_write_err211 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err253 == nil && err2 != nil {
+		_write_err253 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err211 == nil && err2 != nil {
-		_write_err211 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err253 == nil && err2 != nil {
+		_write_err253 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err211 == nil && err2 != nil {
-		_write_err211 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err253 == nil && err2 != nil {
+		_write_err253 = thrift.WrapTException(err2)
 	}
-	if _write_err211 != nil {
-		return false, thrift.WrapTException(_write_err211)
+	if _write_err253 != nil {
+		return false, thrift.WrapTException(_write_err253)
 	}
 	return true, err
 }
@@ -20095,7 +25011,7 @@ type brokerProcessorChangeIndex struct {
 }
 
 func (p *brokerProcessorChangeIndex) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err213 error
+	var _write_err255 error
 	args := BrokerChangeIndexArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20145,21 +25061,21 @@ func (p *brokerProcessorChangeIndex) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc214 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing changeIndex: "+err2.Error())
+			_exc256 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing changeIndex: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "changeIndex", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err213 = thrift.WrapTException(err2)
+				_write_err255 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc214.Write(ctx, oprot); _write_err213 == nil && err2 != nil {
-				_write_err213 = thrift.WrapTException(err2)
+			if err2 := _exc256.Write(ctx, oprot); _write_err255 == nil && err2 != nil {
+				_write_err255 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err213 == nil && err2 != nil {
-				_write_err213 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err255 == nil && err2 != nil {
+				_write_err255 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err213 == nil && err2 != nil {
-				_write_err213 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err255 == nil && err2 != nil {
+				_write_err255 = thrift.WrapTException(err2)
 			}
-			if _write_err213 != nil {
-				return false, thrift.WrapTException(_write_err213)
+			if _write_err255 != nil {
+				return false, thrift.WrapTException(_write_err255)
 			}
 			return true, err
 		}
@@ -20168,19 +25084,19 @@ func (p *brokerProcessorChangeIndex) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "changeIndex", thrift.REPLY, seqId); err2 != nil {
-		_write_err213 = thrift.WrapTException(err2)
+		_write_err255 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err213 == nil && err2 != nil {
-		_write_err213 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err255 == nil && err2 != nil {
+		_write_err255 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err213 == nil && err2 != nil {
-		_write_err213 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err255 == nil && err2 != nil {
+		_write_err255 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err213 == nil && err2 != nil {
-		_write_err213 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err255 == nil && err2 != nil {
+		_write_err255 = thrift.WrapTException(err2)
 	}
-	if _write_err213 != nil {
-		return false, thrift.WrapTException(_write_err213)
+	if _write_err255 != nil {
+		return false, thrift.WrapTException(_write_err255)
 	}
 	return true, err
 }
@@ -20190,7 +25106,7 @@ type brokerProcessorCreateTopic struct {
 }
 
 func (p *brokerProcessorCreateTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err215 error
+	var _write_err257 error
 	args := BrokerCreateTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20240,21 +25156,21 @@ func (p *brokerProcessorCreateTopic) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc216 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createTopic: "+err2.Error())
+			_exc258 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "createTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err215 = thrift.WrapTException(err2)
+				_write_err257 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc216.Write(ctx, oprot); _write_err215 == nil && err2 != nil {
-				_write_err215 = thrift.WrapTException(err2)
+			if err2 := _exc258.Write(ctx, oprot); _write_err257 == nil && err2 != nil {
+				_write_err257 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err215 == nil && err2 != nil {
-				_write_err215 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err257 == nil && err2 != nil {
+				_write_err257 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err215 == nil && err2 != nil {
-				_write_err215 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err257 == nil && err2 != nil {
+				_write_err257 = thrift.WrapTException(err2)
 			}
-			if _write_err215 != nil {
-				return false, thrift.WrapTException(_write_err215)
+			if _write_err257 != nil {
+				return false, thrift.WrapTException(_write_err257)
 			}
 			return true, err
 		}
@@ -20263,19 +25179,19 @@ func (p *brokerProcessorCreateTopic) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "createTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err215 = thrift.WrapTException(err2)
+		_write_err257 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err215 == nil && err2 != nil {
-		_write_err215 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err257 == nil && err2 != nil {
+		_write_err257 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err215 == nil && err2 != nil {
-		_write_err215 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err257 == nil && err2 != nil {
+		_write_err257 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err215 == nil && err2 != nil {
-		_write_err215 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err257 == nil && err2 != nil {
+		_write_err257 = thrift.WrapTException(err2)
 	}
-	if _write_err215 != nil {
-		return false, thrift.WrapTException(_write_err215)
+	if _write_err257 != nil {
+		return false, thrift.WrapTException(_write_err257)
 	}
 	return true, err
 }
@@ -20285,7 +25201,7 @@ type brokerProcessorDeleteTopic struct {
 }
 
 func (p *brokerProcessorDeleteTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err217 error
+	var _write_err259 error
 	args := BrokerDeleteTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20335,40 +25251,230 @@ func (p *brokerProcessorDeleteTopic) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc218 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteTopic: "+err2.Error())
+			_exc260 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "deleteTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err217 = thrift.WrapTException(err2)
+				_write_err259 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc218.Write(ctx, oprot); _write_err217 == nil && err2 != nil {
-				_write_err217 = thrift.WrapTException(err2)
+			if err2 := _exc260.Write(ctx, oprot); _write_err259 == nil && err2 != nil {
+				_write_err259 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err217 == nil && err2 != nil {
-				_write_err217 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err259 == nil && err2 != nil {
+				_write_err259 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err217 == nil && err2 != nil {
-				_write_err217 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err259 == nil && err2 != nil {
+				_write_err259 = thrift.WrapTException(err2)
 			}
-			if _write_err217 != nil {
-				return false, thrift.WrapTException(_write_err217)
+			if _write_err259 != nil {
+				return false, thrift.WrapTException(_write_err259)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "deleteTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err217 = thrift.WrapTException(err2)
+		_write_err259 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err217 == nil && err2 != nil {
-		_write_err217 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err259 == nil && err2 != nil {
+		_write_err259 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err217 == nil && err2 != nil {
-		_write_err217 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err259 == nil && err2 != nil {
+		_write_err259 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err217 == nil && err2 != nil {
-		_write_err217 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err259 == nil && err2 != nil {
+		_write_err259 = thrift.WrapTException(err2)
 	}
-	if _write_err217 != nil {
-		return false, thrift.WrapTException(_write_err217)
+	if _write_err259 != nil {
+		return false, thrift.WrapTException(_write_err259)
+	}
+	return true, err
+}
+
+type brokerProcessorTruncateTopic struct {
+	handler Broker
+}
+
+func (p *brokerProcessorTruncateTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	var _write_err261 error
+	args := BrokerTruncateTopicArgs{}
+	if err2 := args.Read(ctx, iprot); err2 != nil {
+		iprot.ReadMessageEnd(ctx)
+		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
+		oprot.WriteMessageBegin(ctx, "truncateTopic", thrift.EXCEPTION, seqId)
+		x.Write(ctx, oprot)
+		oprot.WriteMessageEnd(ctx)
+		oprot.Flush(ctx)
+		return false, thrift.WrapTException(err2)
+	}
+	iprot.ReadMessageEnd(ctx)
+
+	tickerCancel := func() {}
+	// Start a goroutine to do server side connectivity check.
+	if thrift.ServerConnectivityCheckInterval > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		var tickerCtx context.Context
+		tickerCtx, tickerCancel = context.WithCancel(context.Background())
+		defer tickerCancel()
+		go func(ctx context.Context, cancel context.CancelFunc) {
+			ticker := time.NewTicker(thrift.ServerConnectivityCheckInterval)
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-ticker.C:
+					if !iprot.Transport().IsOpen() {
+						cancel()
+						return
+					}
+				}
+			}
+		}(tickerCtx, cancel)
+	}
+
+	result := BrokerTruncateTopicResult{}
+	if retval, err2 := p.handler.TruncateTopic(ctx, args.Topic, args.TopicID, args.Before); err2 != nil {
+		tickerCancel()
+		err = thrift.WrapTException(err2)
+		switch v := err2.(type) {
+		case *QuireError:
+			result.Error = v
+		default:
+			if errors.Is(err2, thrift.ErrAbandonRequest) {
+				return false, thrift.WrapTException(err2)
+			}
+			_exc262 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing truncateTopic: "+err2.Error())
+			if err2 := oprot.WriteMessageBegin(ctx, "truncateTopic", thrift.EXCEPTION, seqId); err2 != nil {
+				_write_err261 = thrift.WrapTException(err2)
+			}
+			if err2 := _exc262.Write(ctx, oprot); _write_err261 == nil && err2 != nil {
+				_write_err261 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err261 == nil && err2 != nil {
+				_write_err261 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.Flush(ctx); _write_err261 == nil && err2 != nil {
+				_write_err261 = thrift.WrapTException(err2)
+			}
+			if _write_err261 != nil {
+				return false, thrift.WrapTException(_write_err261)
+			}
+			return true, err
+		}
+	} else {
+		result.Success = retval
+	}
+	tickerCancel()
+	if err2 := oprot.WriteMessageBegin(ctx, "truncateTopic", thrift.REPLY, seqId); err2 != nil {
+		_write_err261 = thrift.WrapTException(err2)
+	}
+	if err2 := result.Write(ctx, oprot); _write_err261 == nil && err2 != nil {
+		_write_err261 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err261 == nil && err2 != nil {
+		_write_err261 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.Flush(ctx); _write_err261 == nil && err2 != nil {
+		_write_err261 = thrift.WrapTException(err2)
+	}
+	if _write_err261 != nil {
+		return false, thrift.WrapTException(_write_err261)
+	}
+	return true, err
+}
+
+type brokerProcessorCompactTopic struct {
+	handler Broker
+}
+
+func (p *brokerProcessorCompactTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	var _write_err263 error
+	args := BrokerCompactTopicArgs{}
+	if err2 := args.Read(ctx, iprot); err2 != nil {
+		iprot.ReadMessageEnd(ctx)
+		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
+		oprot.WriteMessageBegin(ctx, "compactTopic", thrift.EXCEPTION, seqId)
+		x.Write(ctx, oprot)
+		oprot.WriteMessageEnd(ctx)
+		oprot.Flush(ctx)
+		return false, thrift.WrapTException(err2)
+	}
+	iprot.ReadMessageEnd(ctx)
+
+	tickerCancel := func() {}
+	// Start a goroutine to do server side connectivity check.
+	if thrift.ServerConnectivityCheckInterval > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		var tickerCtx context.Context
+		tickerCtx, tickerCancel = context.WithCancel(context.Background())
+		defer tickerCancel()
+		go func(ctx context.Context, cancel context.CancelFunc) {
+			ticker := time.NewTicker(thrift.ServerConnectivityCheckInterval)
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-ticker.C:
+					if !iprot.Transport().IsOpen() {
+						cancel()
+						return
+					}
+				}
+			}
+		}(tickerCtx, cancel)
+	}
+
+	result := BrokerCompactTopicResult{}
+	if retval, err2 := p.handler.CompactTopic(ctx, args.Topic, args.TopicID, args.Before); err2 != nil {
+		tickerCancel()
+		err = thrift.WrapTException(err2)
+		switch v := err2.(type) {
+		case *QuireError:
+			result.Error = v
+		default:
+			if errors.Is(err2, thrift.ErrAbandonRequest) {
+				return false, thrift.WrapTException(err2)
+			}
+			_exc264 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing compactTopic: "+err2.Error())
+			if err2 := oprot.WriteMessageBegin(ctx, "compactTopic", thrift.EXCEPTION, seqId); err2 != nil {
+				_write_err263 = thrift.WrapTException(err2)
+			}
+			if err2 := _exc264.Write(ctx, oprot); _write_err263 == nil && err2 != nil {
+				_write_err263 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err263 == nil && err2 != nil {
+				_write_err263 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.Flush(ctx); _write_err263 == nil && err2 != nil {
+				_write_err263 = thrift.WrapTException(err2)
+			}
+			if _write_err263 != nil {
+				return false, thrift.WrapTException(_write_err263)
+			}
+			return true, err
+		}
+	} else {
+		result.Success = &retval
+	}
+	tickerCancel()
+	if err2 := oprot.WriteMessageBegin(ctx, "compactTopic", thrift.REPLY, seqId); err2 != nil {
+		_write_err263 = thrift.WrapTException(err2)
+	}
+	if err2 := result.Write(ctx, oprot); _write_err263 == nil && err2 != nil {
+		_write_err263 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err263 == nil && err2 != nil {
+		_write_err263 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.Flush(ctx); _write_err263 == nil && err2 != nil {
+		_write_err263 = thrift.WrapTException(err2)
+	}
+	if _write_err263 != nil {
+		return false, thrift.WrapTException(_write_err263)
 	}
 	return true, err
 }
@@ -20378,7 +25484,7 @@ type brokerProcessorAlterTopic struct {
 }
 
 func (p *brokerProcessorAlterTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err219 error
+	var _write_err265 error
 	args := BrokerAlterTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20428,21 +25534,21 @@ func (p *brokerProcessorAlterTopic) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc220 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing alterTopic: "+err2.Error())
+			_exc266 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing alterTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "alterTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err219 = thrift.WrapTException(err2)
+				_write_err265 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc220.Write(ctx, oprot); _write_err219 == nil && err2 != nil {
-				_write_err219 = thrift.WrapTException(err2)
+			if err2 := _exc266.Write(ctx, oprot); _write_err265 == nil && err2 != nil {
+				_write_err265 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err219 == nil && err2 != nil {
-				_write_err219 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err265 == nil && err2 != nil {
+				_write_err265 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err219 == nil && err2 != nil {
-				_write_err219 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err265 == nil && err2 != nil {
+				_write_err265 = thrift.WrapTException(err2)
 			}
-			if _write_err219 != nil {
-				return false, thrift.WrapTException(_write_err219)
+			if _write_err265 != nil {
+				return false, thrift.WrapTException(_write_err265)
 			}
 			return true, err
 		}
@@ -20451,19 +25557,19 @@ func (p *brokerProcessorAlterTopic) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "alterTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err219 = thrift.WrapTException(err2)
+		_write_err265 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err219 == nil && err2 != nil {
-		_write_err219 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err265 == nil && err2 != nil {
+		_write_err265 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err219 == nil && err2 != nil {
-		_write_err219 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err265 == nil && err2 != nil {
+		_write_err265 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err219 == nil && err2 != nil {
-		_write_err219 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err265 == nil && err2 != nil {
+		_write_err265 = thrift.WrapTException(err2)
 	}
-	if _write_err219 != nil {
-		return false, thrift.WrapTException(_write_err219)
+	if _write_err265 != nil {
+		return false, thrift.WrapTException(_write_err265)
 	}
 	return true, err
 }
@@ -20473,7 +25579,7 @@ type brokerProcessorResizeTopic struct {
 }
 
 func (p *brokerProcessorResizeTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err221 error
+	var _write_err267 error
 	args := BrokerResizeTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20523,21 +25629,21 @@ func (p *brokerProcessorResizeTopic) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc222 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing resizeTopic: "+err2.Error())
+			_exc268 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing resizeTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "resizeTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err221 = thrift.WrapTException(err2)
+				_write_err267 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc222.Write(ctx, oprot); _write_err221 == nil && err2 != nil {
-				_write_err221 = thrift.WrapTException(err2)
+			if err2 := _exc268.Write(ctx, oprot); _write_err267 == nil && err2 != nil {
+				_write_err267 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err221 == nil && err2 != nil {
-				_write_err221 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err267 == nil && err2 != nil {
+				_write_err267 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err221 == nil && err2 != nil {
-				_write_err221 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err267 == nil && err2 != nil {
+				_write_err267 = thrift.WrapTException(err2)
 			}
-			if _write_err221 != nil {
-				return false, thrift.WrapTException(_write_err221)
+			if _write_err267 != nil {
+				return false, thrift.WrapTException(_write_err267)
 			}
 			return true, err
 		}
@@ -20546,19 +25652,19 @@ func (p *brokerProcessorResizeTopic) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "resizeTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err221 = thrift.WrapTException(err2)
+		_write_err267 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err221 == nil && err2 != nil {
-		_write_err221 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err267 == nil && err2 != nil {
+		_write_err267 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err221 == nil && err2 != nil {
-		_write_err221 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err267 == nil && err2 != nil {
+		_write_err267 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err221 == nil && err2 != nil {
-		_write_err221 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err267 == nil && err2 != nil {
+		_write_err267 = thrift.WrapTException(err2)
 	}
-	if _write_err221 != nil {
-		return false, thrift.WrapTException(_write_err221)
+	if _write_err267 != nil {
+		return false, thrift.WrapTException(_write_err267)
 	}
 	return true, err
 }
@@ -20568,7 +25674,7 @@ type brokerProcessorListTopics struct {
 }
 
 func (p *brokerProcessorListTopics) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err223 error
+	var _write_err269 error
 	args := BrokerListTopicsArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20618,21 +25724,21 @@ func (p *brokerProcessorListTopics) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc224 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listTopics: "+err2.Error())
+			_exc270 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listTopics: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "listTopics", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err223 = thrift.WrapTException(err2)
+				_write_err269 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc224.Write(ctx, oprot); _write_err223 == nil && err2 != nil {
-				_write_err223 = thrift.WrapTException(err2)
+			if err2 := _exc270.Write(ctx, oprot); _write_err269 == nil && err2 != nil {
+				_write_err269 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err223 == nil && err2 != nil {
-				_write_err223 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err269 == nil && err2 != nil {
+				_write_err269 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err223 == nil && err2 != nil {
-				_write_err223 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err269 == nil && err2 != nil {
+				_write_err269 = thrift.WrapTException(err2)
 			}
-			if _write_err223 != nil {
-				return false, thrift.WrapTException(_write_err223)
+			if _write_err269 != nil {
+				return false, thrift.WrapTException(_write_err269)
 			}
 			return true, err
 		}
@@ -20641,19 +25747,19 @@ func (p *brokerProcessorListTopics) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "listTopics", thrift.REPLY, seqId); err2 != nil {
-		_write_err223 = thrift.WrapTException(err2)
+		_write_err269 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err223 == nil && err2 != nil {
-		_write_err223 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err269 == nil && err2 != nil {
+		_write_err269 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err223 == nil && err2 != nil {
-		_write_err223 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err269 == nil && err2 != nil {
+		_write_err269 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err223 == nil && err2 != nil {
-		_write_err223 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err269 == nil && err2 != nil {
+		_write_err269 = thrift.WrapTException(err2)
 	}
-	if _write_err223 != nil {
-		return false, thrift.WrapTException(_write_err223)
+	if _write_err269 != nil {
+		return false, thrift.WrapTException(_write_err269)
 	}
 	return true, err
 }
@@ -20663,7 +25769,7 @@ type brokerProcessorDescribeTopic struct {
 }
 
 func (p *brokerProcessorDescribeTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err225 error
+	var _write_err271 error
 	args := BrokerDescribeTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20713,21 +25819,21 @@ func (p *brokerProcessorDescribeTopic) Process(ctx context.Context, seqId int32,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc226 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing describeTopic: "+err2.Error())
+			_exc272 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing describeTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "describeTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err225 = thrift.WrapTException(err2)
+				_write_err271 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc226.Write(ctx, oprot); _write_err225 == nil && err2 != nil {
-				_write_err225 = thrift.WrapTException(err2)
+			if err2 := _exc272.Write(ctx, oprot); _write_err271 == nil && err2 != nil {
+				_write_err271 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err225 == nil && err2 != nil {
-				_write_err225 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err271 == nil && err2 != nil {
+				_write_err271 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err225 == nil && err2 != nil {
-				_write_err225 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err271 == nil && err2 != nil {
+				_write_err271 = thrift.WrapTException(err2)
 			}
-			if _write_err225 != nil {
-				return false, thrift.WrapTException(_write_err225)
+			if _write_err271 != nil {
+				return false, thrift.WrapTException(_write_err271)
 			}
 			return true, err
 		}
@@ -20736,19 +25842,19 @@ func (p *brokerProcessorDescribeTopic) Process(ctx context.Context, seqId int32,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "describeTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err225 = thrift.WrapTException(err2)
+		_write_err271 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err225 == nil && err2 != nil {
-		_write_err225 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err271 == nil && err2 != nil {
+		_write_err271 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err225 == nil && err2 != nil {
-		_write_err225 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err271 == nil && err2 != nil {
+		_write_err271 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err225 == nil && err2 != nil {
-		_write_err225 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err271 == nil && err2 != nil {
+		_write_err271 = thrift.WrapTException(err2)
 	}
-	if _write_err225 != nil {
-		return false, thrift.WrapTException(_write_err225)
+	if _write_err271 != nil {
+		return false, thrift.WrapTException(_write_err271)
 	}
 	return true, err
 }
@@ -20758,7 +25864,7 @@ type brokerProcessorSend struct {
 }
 
 func (p *brokerProcessorSend) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err227 error
+	var _write_err273 error
 	args := BrokerSendArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20808,21 +25914,21 @@ func (p *brokerProcessorSend) Process(ctx context.Context, seqId int32, iprot, o
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc228 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing send: "+err2.Error())
+			_exc274 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing send: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "send", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err227 = thrift.WrapTException(err2)
+				_write_err273 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc228.Write(ctx, oprot); _write_err227 == nil && err2 != nil {
-				_write_err227 = thrift.WrapTException(err2)
+			if err2 := _exc274.Write(ctx, oprot); _write_err273 == nil && err2 != nil {
+				_write_err273 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err227 == nil && err2 != nil {
-				_write_err227 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err273 == nil && err2 != nil {
+				_write_err273 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err227 == nil && err2 != nil {
-				_write_err227 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err273 == nil && err2 != nil {
+				_write_err273 = thrift.WrapTException(err2)
 			}
-			if _write_err227 != nil {
-				return false, thrift.WrapTException(_write_err227)
+			if _write_err273 != nil {
+				return false, thrift.WrapTException(_write_err273)
 			}
 			return true, err
 		}
@@ -20831,19 +25937,19 @@ func (p *brokerProcessorSend) Process(ctx context.Context, seqId int32, iprot, o
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "send", thrift.REPLY, seqId); err2 != nil {
-		_write_err227 = thrift.WrapTException(err2)
+		_write_err273 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err227 == nil && err2 != nil {
-		_write_err227 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err273 == nil && err2 != nil {
+		_write_err273 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err227 == nil && err2 != nil {
-		_write_err227 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err273 == nil && err2 != nil {
+		_write_err273 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err227 == nil && err2 != nil {
-		_write_err227 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err273 == nil && err2 != nil {
+		_write_err273 = thrift.WrapTException(err2)
 	}
-	if _write_err227 != nil {
-		return false, thrift.WrapTException(_write_err227)
+	if _write_err273 != nil {
+		return false, thrift.WrapTException(_write_err273)
 	}
 	return true, err
 }
@@ -20853,7 +25959,7 @@ type brokerProcessorReceive struct {
 }
 
 func (p *brokerProcessorReceive) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err229 error
+	var _write_err275 error
 	args := BrokerReceiveArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20903,21 +26009,21 @@ func (p *brokerProcessorReceive) Process(ctx context.Context, seqId int32, iprot
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc230 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing receive: "+err2.Error())
+			_exc276 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing receive: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "receive", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err229 = thrift.WrapTException(err2)
+				_write_err275 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc230.Write(ctx, oprot); _write_err229 == nil && err2 != nil {
-				_write_err229 = thrift.WrapTException(err2)
+			if err2 := _exc276.Write(ctx, oprot); _write_err275 == nil && err2 != nil {
+				_write_err275 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err229 == nil && err2 != nil {
-				_write_err229 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err275 == nil && err2 != nil {
+				_write_err275 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err229 == nil && err2 != nil {
-				_write_err229 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err275 == nil && err2 != nil {
+				_write_err275 = thrift.WrapTException(err2)
 			}
-			if _write_err229 != nil {
-				return false, thrift.WrapTException(_write_err229)
+			if _write_err275 != nil {
+				return false, thrift.WrapTException(_write_err275)
 			}
 			return true, err
 		}
@@ -20926,19 +26032,19 @@ func (p *brokerProcessorReceive) Process(ctx context.Context, seqId int32, iprot
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "receive", thrift.REPLY, seqId); err2 != nil {
-		_write_err229 = thrift.WrapTException(err2)
+		_write_err275 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err229 == nil && err2 != nil {
-		_write_err229 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err275 == nil && err2 != nil {
+		_write_err275 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err229 == nil && err2 != nil {
-		_write_err229 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err275 == nil && err2 != nil {
+		_write_err275 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err229 == nil && err2 != nil {
-		_write_err229 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err275 == nil && err2 != nil {
+		_write_err275 = thrift.WrapTException(err2)
 	}
-	if _write_err229 != nil {
-		return false, thrift.WrapTException(_write_err229)
+	if _write_err275 != nil {
+		return false, thrift.WrapTException(_write_err275)
 	}
 	return true, err
 }
@@ -20948,7 +26054,7 @@ type brokerProcessorSeek struct {
 }
 
 func (p *brokerProcessorSeek) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err231 error
+	var _write_err277 error
 	args := BrokerSeekArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20998,21 +26104,21 @@ func (p *brokerProcessorSeek) Process(ctx context.Context, seqId int32, iprot, o
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc232 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing seek: "+err2.Error())
+			_exc278 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing seek: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "seek", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err231 = thrift.WrapTException(err2)
+				_write_err277 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc232.Write(ctx, oprot); _write_err231 == nil && err2 != nil {
-				_write_err231 = thrift.WrapTException(err2)
+			if err2 := _exc278.Write(ctx, oprot); _write_err277 == nil && err2 != nil {
+				_write_err277 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err231 == nil && err2 != nil {
-				_write_err231 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err277 == nil && err2 != nil {
+				_write_err277 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err231 == nil && err2 != nil {
-				_write_err231 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err277 == nil && err2 != nil {
+				_write_err277 = thrift.WrapTException(err2)
 			}
-			if _write_err231 != nil {
-				return false, thrift.WrapTException(_write_err231)
+			if _write_err277 != nil {
+				return false, thrift.WrapTException(_write_err277)
 			}
 			return true, err
 		}
@@ -21021,19 +26127,19 @@ func (p *brokerProcessorSeek) Process(ctx context.Context, seqId int32, iprot, o
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "seek", thrift.REPLY, seqId); err2 != nil {
-		_write_err231 = thrift.WrapTException(err2)
+		_write_err277 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err231 == nil && err2 != nil {
-		_write_err231 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err277 == nil && err2 != nil {
+		_write_err277 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err231 == nil && err2 != nil {
-		_write_err231 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err277 == nil && err2 != nil {
+		_write_err277 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err231 == nil && err2 != nil {
-		_write_err231 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err277 == nil && err2 != nil {
+		_write_err277 = thrift.WrapTException(err2)
 	}
-	if _write_err231 != nil {
-		return false, thrift.WrapTException(_write_err231)
+	if _write_err277 != nil {
+		return false, thrift.WrapTException(_write_err277)
 	}
 	return true, err
 }
@@ -21043,7 +26149,7 @@ type brokerProcessorIssueProducer struct {
 }
 
 func (p *brokerProcessorIssueProducer) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err233 error
+	var _write_err279 error
 	args := BrokerIssueProducerArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21093,21 +26199,21 @@ func (p *brokerProcessorIssueProducer) Process(ctx context.Context, seqId int32,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc234 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing issueProducer: "+err2.Error())
+			_exc280 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing issueProducer: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "issueProducer", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err233 = thrift.WrapTException(err2)
+				_write_err279 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc234.Write(ctx, oprot); _write_err233 == nil && err2 != nil {
-				_write_err233 = thrift.WrapTException(err2)
+			if err2 := _exc280.Write(ctx, oprot); _write_err279 == nil && err2 != nil {
+				_write_err279 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err233 == nil && err2 != nil {
-				_write_err233 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err279 == nil && err2 != nil {
+				_write_err279 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err233 == nil && err2 != nil {
-				_write_err233 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err279 == nil && err2 != nil {
+				_write_err279 = thrift.WrapTException(err2)
 			}
-			if _write_err233 != nil {
-				return false, thrift.WrapTException(_write_err233)
+			if _write_err279 != nil {
+				return false, thrift.WrapTException(_write_err279)
 			}
 			return true, err
 		}
@@ -21116,19 +26222,19 @@ func (p *brokerProcessorIssueProducer) Process(ctx context.Context, seqId int32,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "issueProducer", thrift.REPLY, seqId); err2 != nil {
-		_write_err233 = thrift.WrapTException(err2)
+		_write_err279 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err233 == nil && err2 != nil {
-		_write_err233 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err279 == nil && err2 != nil {
+		_write_err279 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err233 == nil && err2 != nil {
-		_write_err233 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err279 == nil && err2 != nil {
+		_write_err279 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err233 == nil && err2 != nil {
-		_write_err233 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err279 == nil && err2 != nil {
+		_write_err279 = thrift.WrapTException(err2)
 	}
-	if _write_err233 != nil {
-		return false, thrift.WrapTException(_write_err233)
+	if _write_err279 != nil {
+		return false, thrift.WrapTException(_write_err279)
 	}
 	return true, err
 }
@@ -21138,7 +26244,7 @@ type brokerProcessorRoute struct {
 }
 
 func (p *brokerProcessorRoute) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err235 error
+	var _write_err281 error
 	args := BrokerRouteArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21188,21 +26294,21 @@ func (p *brokerProcessorRoute) Process(ctx context.Context, seqId int32, iprot, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc236 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing route: "+err2.Error())
+			_exc282 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing route: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "route", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err235 = thrift.WrapTException(err2)
+				_write_err281 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc236.Write(ctx, oprot); _write_err235 == nil && err2 != nil {
-				_write_err235 = thrift.WrapTException(err2)
+			if err2 := _exc282.Write(ctx, oprot); _write_err281 == nil && err2 != nil {
+				_write_err281 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err235 == nil && err2 != nil {
-				_write_err235 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err281 == nil && err2 != nil {
+				_write_err281 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err235 == nil && err2 != nil {
-				_write_err235 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err281 == nil && err2 != nil {
+				_write_err281 = thrift.WrapTException(err2)
 			}
-			if _write_err235 != nil {
-				return false, thrift.WrapTException(_write_err235)
+			if _write_err281 != nil {
+				return false, thrift.WrapTException(_write_err281)
 			}
 			return true, err
 		}
@@ -21211,19 +26317,19 @@ func (p *brokerProcessorRoute) Process(ctx context.Context, seqId int32, iprot, 
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "route", thrift.REPLY, seqId); err2 != nil {
-		_write_err235 = thrift.WrapTException(err2)
+		_write_err281 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err235 == nil && err2 != nil {
-		_write_err235 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err281 == nil && err2 != nil {
+		_write_err281 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err235 == nil && err2 != nil {
-		_write_err235 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err281 == nil && err2 != nil {
+		_write_err281 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err235 == nil && err2 != nil {
-		_write_err235 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err281 == nil && err2 != nil {
+		_write_err281 = thrift.WrapTException(err2)
 	}
-	if _write_err235 != nil {
-		return false, thrift.WrapTException(_write_err235)
+	if _write_err281 != nil {
+		return false, thrift.WrapTException(_write_err281)
 	}
 	return true, err
 }
@@ -21233,7 +26339,7 @@ type brokerProcessorProduce struct {
 }
 
 func (p *brokerProcessorProduce) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err237 error
+	var _write_err283 error
 	args := BrokerProduceArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21283,21 +26389,21 @@ func (p *brokerProcessorProduce) Process(ctx context.Context, seqId int32, iprot
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc238 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing produce: "+err2.Error())
+			_exc284 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing produce: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "produce", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err237 = thrift.WrapTException(err2)
+				_write_err283 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc238.Write(ctx, oprot); _write_err237 == nil && err2 != nil {
-				_write_err237 = thrift.WrapTException(err2)
+			if err2 := _exc284.Write(ctx, oprot); _write_err283 == nil && err2 != nil {
+				_write_err283 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err237 == nil && err2 != nil {
-				_write_err237 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err283 == nil && err2 != nil {
+				_write_err283 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err237 == nil && err2 != nil {
-				_write_err237 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err283 == nil && err2 != nil {
+				_write_err283 = thrift.WrapTException(err2)
 			}
-			if _write_err237 != nil {
-				return false, thrift.WrapTException(_write_err237)
+			if _write_err283 != nil {
+				return false, thrift.WrapTException(_write_err283)
 			}
 			return true, err
 		}
@@ -21306,19 +26412,19 @@ func (p *brokerProcessorProduce) Process(ctx context.Context, seqId int32, iprot
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "produce", thrift.REPLY, seqId); err2 != nil {
-		_write_err237 = thrift.WrapTException(err2)
+		_write_err283 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err237 == nil && err2 != nil {
-		_write_err237 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err283 == nil && err2 != nil {
+		_write_err283 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err237 == nil && err2 != nil {
-		_write_err237 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err283 == nil && err2 != nil {
+		_write_err283 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err237 == nil && err2 != nil {
-		_write_err237 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err283 == nil && err2 != nil {
+		_write_err283 = thrift.WrapTException(err2)
 	}
-	if _write_err237 != nil {
-		return false, thrift.WrapTException(_write_err237)
+	if _write_err283 != nil {
+		return false, thrift.WrapTException(_write_err283)
 	}
 	return true, err
 }
@@ -21328,7 +26434,7 @@ type brokerProcessorFetch struct {
 }
 
 func (p *brokerProcessorFetch) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err239 error
+	var _write_err285 error
 	args := BrokerFetchArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21378,21 +26484,21 @@ func (p *brokerProcessorFetch) Process(ctx context.Context, seqId int32, iprot, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc240 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing fetch: "+err2.Error())
+			_exc286 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing fetch: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "fetch", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err239 = thrift.WrapTException(err2)
+				_write_err285 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc240.Write(ctx, oprot); _write_err239 == nil && err2 != nil {
-				_write_err239 = thrift.WrapTException(err2)
+			if err2 := _exc286.Write(ctx, oprot); _write_err285 == nil && err2 != nil {
+				_write_err285 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err239 == nil && err2 != nil {
-				_write_err239 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err285 == nil && err2 != nil {
+				_write_err285 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err239 == nil && err2 != nil {
-				_write_err239 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err285 == nil && err2 != nil {
+				_write_err285 = thrift.WrapTException(err2)
 			}
-			if _write_err239 != nil {
-				return false, thrift.WrapTException(_write_err239)
+			if _write_err285 != nil {
+				return false, thrift.WrapTException(_write_err285)
 			}
 			return true, err
 		}
@@ -21401,19 +26507,209 @@ func (p *brokerProcessorFetch) Process(ctx context.Context, seqId int32, iprot, 
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "fetch", thrift.REPLY, seqId); err2 != nil {
-		_write_err239 = thrift.WrapTException(err2)
+		_write_err285 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err239 == nil && err2 != nil {
-		_write_err239 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err285 == nil && err2 != nil {
+		_write_err285 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err239 == nil && err2 != nil {
-		_write_err239 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err285 == nil && err2 != nil {
+		_write_err285 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err239 == nil && err2 != nil {
-		_write_err239 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err285 == nil && err2 != nil {
+		_write_err285 = thrift.WrapTException(err2)
 	}
-	if _write_err239 != nil {
-		return false, thrift.WrapTException(_write_err239)
+	if _write_err285 != nil {
+		return false, thrift.WrapTException(_write_err285)
+	}
+	return true, err
+}
+
+type brokerProcessorInitTransactor struct {
+	handler Broker
+}
+
+func (p *brokerProcessorInitTransactor) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	var _write_err287 error
+	args := BrokerInitTransactorArgs{}
+	if err2 := args.Read(ctx, iprot); err2 != nil {
+		iprot.ReadMessageEnd(ctx)
+		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
+		oprot.WriteMessageBegin(ctx, "initTransactor", thrift.EXCEPTION, seqId)
+		x.Write(ctx, oprot)
+		oprot.WriteMessageEnd(ctx)
+		oprot.Flush(ctx)
+		return false, thrift.WrapTException(err2)
+	}
+	iprot.ReadMessageEnd(ctx)
+
+	tickerCancel := func() {}
+	// Start a goroutine to do server side connectivity check.
+	if thrift.ServerConnectivityCheckInterval > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		var tickerCtx context.Context
+		tickerCtx, tickerCancel = context.WithCancel(context.Background())
+		defer tickerCancel()
+		go func(ctx context.Context, cancel context.CancelFunc) {
+			ticker := time.NewTicker(thrift.ServerConnectivityCheckInterval)
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-ticker.C:
+					if !iprot.Transport().IsOpen() {
+						cancel()
+						return
+					}
+				}
+			}
+		}(tickerCtx, cancel)
+	}
+
+	result := BrokerInitTransactorResult{}
+	if retval, err2 := p.handler.InitTransactor(ctx, args.Request); err2 != nil {
+		tickerCancel()
+		err = thrift.WrapTException(err2)
+		switch v := err2.(type) {
+		case *QuireError:
+			result.Error = v
+		default:
+			if errors.Is(err2, thrift.ErrAbandonRequest) {
+				return false, thrift.WrapTException(err2)
+			}
+			_exc288 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing initTransactor: "+err2.Error())
+			if err2 := oprot.WriteMessageBegin(ctx, "initTransactor", thrift.EXCEPTION, seqId); err2 != nil {
+				_write_err287 = thrift.WrapTException(err2)
+			}
+			if err2 := _exc288.Write(ctx, oprot); _write_err287 == nil && err2 != nil {
+				_write_err287 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err287 == nil && err2 != nil {
+				_write_err287 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.Flush(ctx); _write_err287 == nil && err2 != nil {
+				_write_err287 = thrift.WrapTException(err2)
+			}
+			if _write_err287 != nil {
+				return false, thrift.WrapTException(_write_err287)
+			}
+			return true, err
+		}
+	} else {
+		result.Success = retval
+	}
+	tickerCancel()
+	if err2 := oprot.WriteMessageBegin(ctx, "initTransactor", thrift.REPLY, seqId); err2 != nil {
+		_write_err287 = thrift.WrapTException(err2)
+	}
+	if err2 := result.Write(ctx, oprot); _write_err287 == nil && err2 != nil {
+		_write_err287 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err287 == nil && err2 != nil {
+		_write_err287 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.Flush(ctx); _write_err287 == nil && err2 != nil {
+		_write_err287 = thrift.WrapTException(err2)
+	}
+	if _write_err287 != nil {
+		return false, thrift.WrapTException(_write_err287)
+	}
+	return true, err
+}
+
+type brokerProcessorEndTransaction struct {
+	handler Broker
+}
+
+func (p *brokerProcessorEndTransaction) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	var _write_err289 error
+	args := BrokerEndTransactionArgs{}
+	if err2 := args.Read(ctx, iprot); err2 != nil {
+		iprot.ReadMessageEnd(ctx)
+		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
+		oprot.WriteMessageBegin(ctx, "endTransaction", thrift.EXCEPTION, seqId)
+		x.Write(ctx, oprot)
+		oprot.WriteMessageEnd(ctx)
+		oprot.Flush(ctx)
+		return false, thrift.WrapTException(err2)
+	}
+	iprot.ReadMessageEnd(ctx)
+
+	tickerCancel := func() {}
+	// Start a goroutine to do server side connectivity check.
+	if thrift.ServerConnectivityCheckInterval > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		var tickerCtx context.Context
+		tickerCtx, tickerCancel = context.WithCancel(context.Background())
+		defer tickerCancel()
+		go func(ctx context.Context, cancel context.CancelFunc) {
+			ticker := time.NewTicker(thrift.ServerConnectivityCheckInterval)
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-ticker.C:
+					if !iprot.Transport().IsOpen() {
+						cancel()
+						return
+					}
+				}
+			}
+		}(tickerCtx, cancel)
+	}
+
+	result := BrokerEndTransactionResult{}
+	if retval, err2 := p.handler.EndTransaction(ctx, args.Request); err2 != nil {
+		tickerCancel()
+		err = thrift.WrapTException(err2)
+		switch v := err2.(type) {
+		case *QuireError:
+			result.Error = v
+		default:
+			if errors.Is(err2, thrift.ErrAbandonRequest) {
+				return false, thrift.WrapTException(err2)
+			}
+			_exc290 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing endTransaction: "+err2.Error())
+			if err2 := oprot.WriteMessageBegin(ctx, "endTransaction", thrift.EXCEPTION, seqId); err2 != nil {
+				_write_err289 = thrift.WrapTException(err2)
+			}
+			if err2 := _exc290.Write(ctx, oprot); _write_err289 == nil && err2 != nil {
+				_write_err289 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err289 == nil && err2 != nil {
+				_write_err289 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.Flush(ctx); _write_err289 == nil && err2 != nil {
+				_write_err289 = thrift.WrapTException(err2)
+			}
+			if _write_err289 != nil {
+				return false, thrift.WrapTException(_write_err289)
+			}
+			return true, err
+		}
+	} else {
+		result.Success = retval
+	}
+	tickerCancel()
+	if err2 := oprot.WriteMessageBegin(ctx, "endTransaction", thrift.REPLY, seqId); err2 != nil {
+		_write_err289 = thrift.WrapTException(err2)
+	}
+	if err2 := result.Write(ctx, oprot); _write_err289 == nil && err2 != nil {
+		_write_err289 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err289 == nil && err2 != nil {
+		_write_err289 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.Flush(ctx); _write_err289 == nil && err2 != nil {
+		_write_err289 = thrift.WrapTException(err2)
+	}
+	if _write_err289 != nil {
+		return false, thrift.WrapTException(_write_err289)
 	}
 	return true, err
 }
@@ -21423,7 +26719,7 @@ type brokerProcessorHeartbeat struct {
 }
 
 func (p *brokerProcessorHeartbeat) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err241 error
+	var _write_err291 error
 	args := BrokerHeartbeatArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21473,21 +26769,21 @@ func (p *brokerProcessorHeartbeat) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc242 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing heartbeat: "+err2.Error())
+			_exc292 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing heartbeat: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "heartbeat", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err241 = thrift.WrapTException(err2)
+				_write_err291 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc242.Write(ctx, oprot); _write_err241 == nil && err2 != nil {
-				_write_err241 = thrift.WrapTException(err2)
+			if err2 := _exc292.Write(ctx, oprot); _write_err291 == nil && err2 != nil {
+				_write_err291 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err241 == nil && err2 != nil {
-				_write_err241 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err291 == nil && err2 != nil {
+				_write_err291 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err241 == nil && err2 != nil {
-				_write_err241 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err291 == nil && err2 != nil {
+				_write_err291 = thrift.WrapTException(err2)
 			}
-			if _write_err241 != nil {
-				return false, thrift.WrapTException(_write_err241)
+			if _write_err291 != nil {
+				return false, thrift.WrapTException(_write_err291)
 			}
 			return true, err
 		}
@@ -21496,19 +26792,19 @@ func (p *brokerProcessorHeartbeat) Process(ctx context.Context, seqId int32, ipr
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "heartbeat", thrift.REPLY, seqId); err2 != nil {
-		_write_err241 = thrift.WrapTException(err2)
+		_write_err291 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err241 == nil && err2 != nil {
-		_write_err241 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err291 == nil && err2 != nil {
+		_write_err291 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err241 == nil && err2 != nil {
-		_write_err241 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err291 == nil && err2 != nil {
+		_write_err291 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err241 == nil && err2 != nil {
-		_write_err241 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err291 == nil && err2 != nil {
+		_write_err291 = thrift.WrapTException(err2)
 	}
-	if _write_err241 != nil {
-		return false, thrift.WrapTException(_write_err241)
+	if _write_err291 != nil {
+		return false, thrift.WrapTException(_write_err291)
 	}
 	return true, err
 }
@@ -21518,7 +26814,7 @@ type brokerProcessorSubmitPlan struct {
 }
 
 func (p *brokerProcessorSubmitPlan) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err243 error
+	var _write_err293 error
 	args := BrokerSubmitPlanArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21568,40 +26864,40 @@ func (p *brokerProcessorSubmitPlan) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc244 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing submitPlan: "+err2.Error())
+			_exc294 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing submitPlan: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "submitPlan", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err243 = thrift.WrapTException(err2)
+				_write_err293 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc244.Write(ctx, oprot); _write_err243 == nil && err2 != nil {
-				_write_err243 = thrift.WrapTException(err2)
+			if err2 := _exc294.Write(ctx, oprot); _write_err293 == nil && err2 != nil {
+				_write_err293 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err243 == nil && err2 != nil {
-				_write_err243 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err293 == nil && err2 != nil {
+				_write_err293 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err243 == nil && err2 != nil {
-				_write_err243 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err293 == nil && err2 != nil {
+				_write_err293 = thrift.WrapTException(err2)
 			}
-			if _write_err243 != nil {
-				return false, thrift.WrapTException(_write_err243)
+			if _write_err293 != nil {
+				return false, thrift.WrapTException(_write_err293)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "submitPlan", thrift.REPLY, seqId); err2 != nil {
-		_write_err243 = thrift.WrapTException(err2)
+		_write_err293 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err243 == nil && err2 != nil {
-		_write_err243 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err293 == nil && err2 != nil {
+		_write_err293 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err243 == nil && err2 != nil {
-		_write_err243 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err293 == nil && err2 != nil {
+		_write_err293 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err243 == nil && err2 != nil {
-		_write_err243 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err293 == nil && err2 != nil {
+		_write_err293 = thrift.WrapTException(err2)
 	}
-	if _write_err243 != nil {
-		return false, thrift.WrapTException(_write_err243)
+	if _write_err293 != nil {
+		return false, thrift.WrapTException(_write_err293)
 	}
 	return true, err
 }
@@ -21611,7 +26907,7 @@ type brokerProcessorCommit struct {
 }
 
 func (p *brokerProcessorCommit) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err245 error
+	var _write_err295 error
 	args := BrokerCommitArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21661,21 +26957,21 @@ func (p *brokerProcessorCommit) Process(ctx context.Context, seqId int32, iprot,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc246 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing commit: "+err2.Error())
+			_exc296 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing commit: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "commit", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err245 = thrift.WrapTException(err2)
+				_write_err295 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc246.Write(ctx, oprot); _write_err245 == nil && err2 != nil {
-				_write_err245 = thrift.WrapTException(err2)
+			if err2 := _exc296.Write(ctx, oprot); _write_err295 == nil && err2 != nil {
+				_write_err295 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err245 == nil && err2 != nil {
-				_write_err245 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err295 == nil && err2 != nil {
+				_write_err295 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err245 == nil && err2 != nil {
-				_write_err245 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err295 == nil && err2 != nil {
+				_write_err295 = thrift.WrapTException(err2)
 			}
-			if _write_err245 != nil {
-				return false, thrift.WrapTException(_write_err245)
+			if _write_err295 != nil {
+				return false, thrift.WrapTException(_write_err295)
 			}
 			return true, err
 		}
@@ -21684,19 +26980,19 @@ func (p *brokerProcessorCommit) Process(ctx context.Context, seqId int32, iprot,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "commit", thrift.REPLY, seqId); err2 != nil {
-		_write_err245 = thrift.WrapTException(err2)
+		_write_err295 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err245 == nil && err2 != nil {
-		_write_err245 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err295 == nil && err2 != nil {
+		_write_err295 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err245 == nil && err2 != nil {
-		_write_err245 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err295 == nil && err2 != nil {
+		_write_err295 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err245 == nil && err2 != nil {
-		_write_err245 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err295 == nil && err2 != nil {
+		_write_err295 = thrift.WrapTException(err2)
 	}
-	if _write_err245 != nil {
-		return false, thrift.WrapTException(_write_err245)
+	if _write_err295 != nil {
+		return false, thrift.WrapTException(_write_err295)
 	}
 	return true, err
 }
@@ -21706,7 +27002,7 @@ type brokerProcessorLeaveGroup struct {
 }
 
 func (p *brokerProcessorLeaveGroup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err247 error
+	var _write_err297 error
 	args := BrokerLeaveGroupArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21756,40 +27052,40 @@ func (p *brokerProcessorLeaveGroup) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc248 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing leaveGroup: "+err2.Error())
+			_exc298 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing leaveGroup: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "leaveGroup", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err247 = thrift.WrapTException(err2)
+				_write_err297 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc248.Write(ctx, oprot); _write_err247 == nil && err2 != nil {
-				_write_err247 = thrift.WrapTException(err2)
+			if err2 := _exc298.Write(ctx, oprot); _write_err297 == nil && err2 != nil {
+				_write_err297 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err247 == nil && err2 != nil {
-				_write_err247 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err297 == nil && err2 != nil {
+				_write_err297 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err247 == nil && err2 != nil {
-				_write_err247 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err297 == nil && err2 != nil {
+				_write_err297 = thrift.WrapTException(err2)
 			}
-			if _write_err247 != nil {
-				return false, thrift.WrapTException(_write_err247)
+			if _write_err297 != nil {
+				return false, thrift.WrapTException(_write_err297)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "leaveGroup", thrift.REPLY, seqId); err2 != nil {
-		_write_err247 = thrift.WrapTException(err2)
+		_write_err297 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err247 == nil && err2 != nil {
-		_write_err247 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err297 == nil && err2 != nil {
+		_write_err297 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err247 == nil && err2 != nil {
-		_write_err247 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err297 == nil && err2 != nil {
+		_write_err297 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err247 == nil && err2 != nil {
-		_write_err247 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err297 == nil && err2 != nil {
+		_write_err297 = thrift.WrapTException(err2)
 	}
-	if _write_err247 != nil {
-		return false, thrift.WrapTException(_write_err247)
+	if _write_err297 != nil {
+		return false, thrift.WrapTException(_write_err297)
 	}
 	return true, err
 }
@@ -21799,7 +27095,7 @@ type brokerProcessorSeekGroup struct {
 }
 
 func (p *brokerProcessorSeekGroup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err249 error
+	var _write_err299 error
 	args := BrokerSeekGroupArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21849,40 +27145,40 @@ func (p *brokerProcessorSeekGroup) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc250 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing seekGroup: "+err2.Error())
+			_exc300 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing seekGroup: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "seekGroup", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err249 = thrift.WrapTException(err2)
+				_write_err299 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc250.Write(ctx, oprot); _write_err249 == nil && err2 != nil {
-				_write_err249 = thrift.WrapTException(err2)
+			if err2 := _exc300.Write(ctx, oprot); _write_err299 == nil && err2 != nil {
+				_write_err299 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err249 == nil && err2 != nil {
-				_write_err249 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err299 == nil && err2 != nil {
+				_write_err299 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err249 == nil && err2 != nil {
-				_write_err249 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err299 == nil && err2 != nil {
+				_write_err299 = thrift.WrapTException(err2)
 			}
-			if _write_err249 != nil {
-				return false, thrift.WrapTException(_write_err249)
+			if _write_err299 != nil {
+				return false, thrift.WrapTException(_write_err299)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "seekGroup", thrift.REPLY, seqId); err2 != nil {
-		_write_err249 = thrift.WrapTException(err2)
+		_write_err299 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err249 == nil && err2 != nil {
-		_write_err249 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err299 == nil && err2 != nil {
+		_write_err299 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err249 == nil && err2 != nil {
-		_write_err249 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err299 == nil && err2 != nil {
+		_write_err299 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err249 == nil && err2 != nil {
-		_write_err249 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err299 == nil && err2 != nil {
+		_write_err299 = thrift.WrapTException(err2)
 	}
-	if _write_err249 != nil {
-		return false, thrift.WrapTException(_write_err249)
+	if _write_err299 != nil {
+		return false, thrift.WrapTException(_write_err299)
 	}
 	return true, err
 }
@@ -21892,7 +27188,7 @@ type brokerProcessorListGroups struct {
 }
 
 func (p *brokerProcessorListGroups) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err251 error
+	var _write_err301 error
 	args := BrokerListGroupsArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21942,21 +27238,21 @@ func (p *brokerProcessorListGroups) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc252 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listGroups: "+err2.Error())
+			_exc302 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listGroups: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "listGroups", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err251 = thrift.WrapTException(err2)
+				_write_err301 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc252.Write(ctx, oprot); _write_err251 == nil && err2 != nil {
-				_write_err251 = thrift.WrapTException(err2)
+			if err2 := _exc302.Write(ctx, oprot); _write_err301 == nil && err2 != nil {
+				_write_err301 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err251 == nil && err2 != nil {
-				_write_err251 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err301 == nil && err2 != nil {
+				_write_err301 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err251 == nil && err2 != nil {
-				_write_err251 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err301 == nil && err2 != nil {
+				_write_err301 = thrift.WrapTException(err2)
 			}
-			if _write_err251 != nil {
-				return false, thrift.WrapTException(_write_err251)
+			if _write_err301 != nil {
+				return false, thrift.WrapTException(_write_err301)
 			}
 			return true, err
 		}
@@ -21965,19 +27261,19 @@ func (p *brokerProcessorListGroups) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "listGroups", thrift.REPLY, seqId); err2 != nil {
-		_write_err251 = thrift.WrapTException(err2)
+		_write_err301 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err251 == nil && err2 != nil {
-		_write_err251 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err301 == nil && err2 != nil {
+		_write_err301 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err251 == nil && err2 != nil {
-		_write_err251 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err301 == nil && err2 != nil {
+		_write_err301 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err251 == nil && err2 != nil {
-		_write_err251 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err301 == nil && err2 != nil {
+		_write_err301 = thrift.WrapTException(err2)
 	}
-	if _write_err251 != nil {
-		return false, thrift.WrapTException(_write_err251)
+	if _write_err301 != nil {
+		return false, thrift.WrapTException(_write_err301)
 	}
 	return true, err
 }
@@ -21987,7 +27283,7 @@ type brokerProcessorDescribeGroup struct {
 }
 
 func (p *brokerProcessorDescribeGroup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err253 error
+	var _write_err303 error
 	args := BrokerDescribeGroupArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22037,21 +27333,21 @@ func (p *brokerProcessorDescribeGroup) Process(ctx context.Context, seqId int32,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc254 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing describeGroup: "+err2.Error())
+			_exc304 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing describeGroup: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "describeGroup", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err253 = thrift.WrapTException(err2)
+				_write_err303 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc254.Write(ctx, oprot); _write_err253 == nil && err2 != nil {
-				_write_err253 = thrift.WrapTException(err2)
+			if err2 := _exc304.Write(ctx, oprot); _write_err303 == nil && err2 != nil {
+				_write_err303 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err253 == nil && err2 != nil {
-				_write_err253 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err303 == nil && err2 != nil {
+				_write_err303 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err253 == nil && err2 != nil {
-				_write_err253 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err303 == nil && err2 != nil {
+				_write_err303 = thrift.WrapTException(err2)
 			}
-			if _write_err253 != nil {
-				return false, thrift.WrapTException(_write_err253)
+			if _write_err303 != nil {
+				return false, thrift.WrapTException(_write_err303)
 			}
 			return true, err
 		}
@@ -22060,19 +27356,19 @@ func (p *brokerProcessorDescribeGroup) Process(ctx context.Context, seqId int32,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "describeGroup", thrift.REPLY, seqId); err2 != nil {
-		_write_err253 = thrift.WrapTException(err2)
+		_write_err303 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err253 == nil && err2 != nil {
-		_write_err253 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err303 == nil && err2 != nil {
+		_write_err303 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err253 == nil && err2 != nil {
-		_write_err253 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err303 == nil && err2 != nil {
+		_write_err303 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err253 == nil && err2 != nil {
-		_write_err253 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err303 == nil && err2 != nil {
+		_write_err303 = thrift.WrapTException(err2)
 	}
-	if _write_err253 != nil {
-		return false, thrift.WrapTException(_write_err253)
+	if _write_err303 != nil {
+		return false, thrift.WrapTException(_write_err303)
 	}
 	return true, err
 }
@@ -22082,7 +27378,7 @@ type brokerProcessorDeleteGroup struct {
 }
 
 func (p *brokerProcessorDeleteGroup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err255 error
+	var _write_err305 error
 	args := BrokerDeleteGroupArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22132,40 +27428,40 @@ func (p *brokerProcessorDeleteGroup) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc256 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteGroup: "+err2.Error())
+			_exc306 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteGroup: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "deleteGroup", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err255 = thrift.WrapTException(err2)
+				_write_err305 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc256.Write(ctx, oprot); _write_err255 == nil && err2 != nil {
-				_write_err255 = thrift.WrapTException(err2)
+			if err2 := _exc306.Write(ctx, oprot); _write_err305 == nil && err2 != nil {
+				_write_err305 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err255 == nil && err2 != nil {
-				_write_err255 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err305 == nil && err2 != nil {
+				_write_err305 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err255 == nil && err2 != nil {
-				_write_err255 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err305 == nil && err2 != nil {
+				_write_err305 = thrift.WrapTException(err2)
 			}
-			if _write_err255 != nil {
-				return false, thrift.WrapTException(_write_err255)
+			if _write_err305 != nil {
+				return false, thrift.WrapTException(_write_err305)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "deleteGroup", thrift.REPLY, seqId); err2 != nil {
-		_write_err255 = thrift.WrapTException(err2)
+		_write_err305 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err255 == nil && err2 != nil {
-		_write_err255 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err305 == nil && err2 != nil {
+		_write_err305 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err255 == nil && err2 != nil {
-		_write_err255 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err305 == nil && err2 != nil {
+		_write_err305 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err255 == nil && err2 != nil {
-		_write_err255 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err305 == nil && err2 != nil {
+		_write_err305 = thrift.WrapTException(err2)
 	}
-	if _write_err255 != nil {
-		return false, thrift.WrapTException(_write_err255)
+	if _write_err305 != nil {
+		return false, thrift.WrapTException(_write_err305)
 	}
 	return true, err
 }
@@ -22175,7 +27471,7 @@ type brokerProcessorDeleteCursors struct {
 }
 
 func (p *brokerProcessorDeleteCursors) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err257 error
+	var _write_err307 error
 	args := BrokerDeleteCursorsArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22225,40 +27521,40 @@ func (p *brokerProcessorDeleteCursors) Process(ctx context.Context, seqId int32,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc258 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteCursors: "+err2.Error())
+			_exc308 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteCursors: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "deleteCursors", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err257 = thrift.WrapTException(err2)
+				_write_err307 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc258.Write(ctx, oprot); _write_err257 == nil && err2 != nil {
-				_write_err257 = thrift.WrapTException(err2)
+			if err2 := _exc308.Write(ctx, oprot); _write_err307 == nil && err2 != nil {
+				_write_err307 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err257 == nil && err2 != nil {
-				_write_err257 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err307 == nil && err2 != nil {
+				_write_err307 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err257 == nil && err2 != nil {
-				_write_err257 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err307 == nil && err2 != nil {
+				_write_err307 = thrift.WrapTException(err2)
 			}
-			if _write_err257 != nil {
-				return false, thrift.WrapTException(_write_err257)
+			if _write_err307 != nil {
+				return false, thrift.WrapTException(_write_err307)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "deleteCursors", thrift.REPLY, seqId); err2 != nil {
-		_write_err257 = thrift.WrapTException(err2)
+		_write_err307 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err257 == nil && err2 != nil {
-		_write_err257 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err307 == nil && err2 != nil {
+		_write_err307 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err257 == nil && err2 != nil {
-		_write_err257 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err307 == nil && err2 != nil {
+		_write_err307 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err257 == nil && err2 != nil {
-		_write_err257 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err307 == nil && err2 != nil {
+		_write_err307 = thrift.WrapTException(err2)
 	}
-	if _write_err257 != nil {
-		return false, thrift.WrapTException(_write_err257)
+	if _write_err307 != nil {
+		return false, thrift.WrapTException(_write_err307)
 	}
 	return true, err
 }
@@ -22268,7 +27564,7 @@ type brokerProcessorCreateQueue struct {
 }
 
 func (p *brokerProcessorCreateQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err259 error
+	var _write_err309 error
 	args := BrokerCreateQueueArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22318,21 +27614,21 @@ func (p *brokerProcessorCreateQueue) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc260 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createQueue: "+err2.Error())
+			_exc310 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createQueue: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "createQueue", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err259 = thrift.WrapTException(err2)
+				_write_err309 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc260.Write(ctx, oprot); _write_err259 == nil && err2 != nil {
-				_write_err259 = thrift.WrapTException(err2)
+			if err2 := _exc310.Write(ctx, oprot); _write_err309 == nil && err2 != nil {
+				_write_err309 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err259 == nil && err2 != nil {
-				_write_err259 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err309 == nil && err2 != nil {
+				_write_err309 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err259 == nil && err2 != nil {
-				_write_err259 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err309 == nil && err2 != nil {
+				_write_err309 = thrift.WrapTException(err2)
 			}
-			if _write_err259 != nil {
-				return false, thrift.WrapTException(_write_err259)
+			if _write_err309 != nil {
+				return false, thrift.WrapTException(_write_err309)
 			}
 			return true, err
 		}
@@ -22341,19 +27637,19 @@ func (p *brokerProcessorCreateQueue) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "createQueue", thrift.REPLY, seqId); err2 != nil {
-		_write_err259 = thrift.WrapTException(err2)
+		_write_err309 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err259 == nil && err2 != nil {
-		_write_err259 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err309 == nil && err2 != nil {
+		_write_err309 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err259 == nil && err2 != nil {
-		_write_err259 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err309 == nil && err2 != nil {
+		_write_err309 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err259 == nil && err2 != nil {
-		_write_err259 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err309 == nil && err2 != nil {
+		_write_err309 = thrift.WrapTException(err2)
 	}
-	if _write_err259 != nil {
-		return false, thrift.WrapTException(_write_err259)
+	if _write_err309 != nil {
+		return false, thrift.WrapTException(_write_err309)
 	}
 	return true, err
 }
@@ -22363,7 +27659,7 @@ type brokerProcessorDeleteQueue struct {
 }
 
 func (p *brokerProcessorDeleteQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err261 error
+	var _write_err311 error
 	args := BrokerDeleteQueueArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22413,40 +27709,40 @@ func (p *brokerProcessorDeleteQueue) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc262 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteQueue: "+err2.Error())
+			_exc312 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteQueue: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "deleteQueue", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err261 = thrift.WrapTException(err2)
+				_write_err311 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc262.Write(ctx, oprot); _write_err261 == nil && err2 != nil {
-				_write_err261 = thrift.WrapTException(err2)
+			if err2 := _exc312.Write(ctx, oprot); _write_err311 == nil && err2 != nil {
+				_write_err311 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err261 == nil && err2 != nil {
-				_write_err261 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err311 == nil && err2 != nil {
+				_write_err311 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err261 == nil && err2 != nil {
-				_write_err261 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err311 == nil && err2 != nil {
+				_write_err311 = thrift.WrapTException(err2)
 			}
-			if _write_err261 != nil {
-				return false, thrift.WrapTException(_write_err261)
+			if _write_err311 != nil {
+				return false, thrift.WrapTException(_write_err311)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "deleteQueue", thrift.REPLY, seqId); err2 != nil {
-		_write_err261 = thrift.WrapTException(err2)
+		_write_err311 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err261 == nil && err2 != nil {
-		_write_err261 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err311 == nil && err2 != nil {
+		_write_err311 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err261 == nil && err2 != nil {
-		_write_err261 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err311 == nil && err2 != nil {
+		_write_err311 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err261 == nil && err2 != nil {
-		_write_err261 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err311 == nil && err2 != nil {
+		_write_err311 = thrift.WrapTException(err2)
 	}
-	if _write_err261 != nil {
-		return false, thrift.WrapTException(_write_err261)
+	if _write_err311 != nil {
+		return false, thrift.WrapTException(_write_err311)
 	}
 	return true, err
 }
@@ -22456,7 +27752,7 @@ type brokerProcessorListQueues struct {
 }
 
 func (p *brokerProcessorListQueues) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err263 error
+	var _write_err313 error
 	args := BrokerListQueuesArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22506,21 +27802,21 @@ func (p *brokerProcessorListQueues) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc264 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listQueues: "+err2.Error())
+			_exc314 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listQueues: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "listQueues", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err263 = thrift.WrapTException(err2)
+				_write_err313 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc264.Write(ctx, oprot); _write_err263 == nil && err2 != nil {
-				_write_err263 = thrift.WrapTException(err2)
+			if err2 := _exc314.Write(ctx, oprot); _write_err313 == nil && err2 != nil {
+				_write_err313 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err263 == nil && err2 != nil {
-				_write_err263 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err313 == nil && err2 != nil {
+				_write_err313 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err263 == nil && err2 != nil {
-				_write_err263 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err313 == nil && err2 != nil {
+				_write_err313 = thrift.WrapTException(err2)
 			}
-			if _write_err263 != nil {
-				return false, thrift.WrapTException(_write_err263)
+			if _write_err313 != nil {
+				return false, thrift.WrapTException(_write_err313)
 			}
 			return true, err
 		}
@@ -22529,19 +27825,19 @@ func (p *brokerProcessorListQueues) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "listQueues", thrift.REPLY, seqId); err2 != nil {
-		_write_err263 = thrift.WrapTException(err2)
+		_write_err313 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err263 == nil && err2 != nil {
-		_write_err263 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err313 == nil && err2 != nil {
+		_write_err313 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err263 == nil && err2 != nil {
-		_write_err263 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err313 == nil && err2 != nil {
+		_write_err313 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err263 == nil && err2 != nil {
-		_write_err263 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err313 == nil && err2 != nil {
+		_write_err313 = thrift.WrapTException(err2)
 	}
-	if _write_err263 != nil {
-		return false, thrift.WrapTException(_write_err263)
+	if _write_err313 != nil {
+		return false, thrift.WrapTException(_write_err313)
 	}
 	return true, err
 }
@@ -22551,7 +27847,7 @@ type brokerProcessorDescribeQueue struct {
 }
 
 func (p *brokerProcessorDescribeQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err265 error
+	var _write_err315 error
 	args := BrokerDescribeQueueArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22601,21 +27897,21 @@ func (p *brokerProcessorDescribeQueue) Process(ctx context.Context, seqId int32,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc266 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing describeQueue: "+err2.Error())
+			_exc316 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing describeQueue: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "describeQueue", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err265 = thrift.WrapTException(err2)
+				_write_err315 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc266.Write(ctx, oprot); _write_err265 == nil && err2 != nil {
-				_write_err265 = thrift.WrapTException(err2)
+			if err2 := _exc316.Write(ctx, oprot); _write_err315 == nil && err2 != nil {
+				_write_err315 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err265 == nil && err2 != nil {
-				_write_err265 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err315 == nil && err2 != nil {
+				_write_err315 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err265 == nil && err2 != nil {
-				_write_err265 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err315 == nil && err2 != nil {
+				_write_err315 = thrift.WrapTException(err2)
 			}
-			if _write_err265 != nil {
-				return false, thrift.WrapTException(_write_err265)
+			if _write_err315 != nil {
+				return false, thrift.WrapTException(_write_err315)
 			}
 			return true, err
 		}
@@ -22624,19 +27920,19 @@ func (p *brokerProcessorDescribeQueue) Process(ctx context.Context, seqId int32,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "describeQueue", thrift.REPLY, seqId); err2 != nil {
-		_write_err265 = thrift.WrapTException(err2)
+		_write_err315 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err265 == nil && err2 != nil {
-		_write_err265 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err315 == nil && err2 != nil {
+		_write_err315 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err265 == nil && err2 != nil {
-		_write_err265 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err315 == nil && err2 != nil {
+		_write_err315 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err265 == nil && err2 != nil {
-		_write_err265 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err315 == nil && err2 != nil {
+		_write_err315 = thrift.WrapTException(err2)
 	}
-	if _write_err265 != nil {
-		return false, thrift.WrapTException(_write_err265)
+	if _write_err315 != nil {
+		return false, thrift.WrapTException(_write_err315)
 	}
 	return true, err
 }
@@ -22646,7 +27942,7 @@ type brokerProcessorRedriveQueue struct {
 }
 
 func (p *brokerProcessorRedriveQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err267 error
+	var _write_err317 error
 	args := BrokerRedriveQueueArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22696,21 +27992,21 @@ func (p *brokerProcessorRedriveQueue) Process(ctx context.Context, seqId int32, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc268 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing redriveQueue: "+err2.Error())
+			_exc318 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing redriveQueue: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "redriveQueue", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err267 = thrift.WrapTException(err2)
+				_write_err317 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc268.Write(ctx, oprot); _write_err267 == nil && err2 != nil {
-				_write_err267 = thrift.WrapTException(err2)
+			if err2 := _exc318.Write(ctx, oprot); _write_err317 == nil && err2 != nil {
+				_write_err317 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err267 == nil && err2 != nil {
-				_write_err267 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err317 == nil && err2 != nil {
+				_write_err317 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err267 == nil && err2 != nil {
-				_write_err267 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err317 == nil && err2 != nil {
+				_write_err317 = thrift.WrapTException(err2)
 			}
-			if _write_err267 != nil {
-				return false, thrift.WrapTException(_write_err267)
+			if _write_err317 != nil {
+				return false, thrift.WrapTException(_write_err317)
 			}
 			return true, err
 		}
@@ -22719,19 +28015,583 @@ func (p *brokerProcessorRedriveQueue) Process(ctx context.Context, seqId int32, 
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "redriveQueue", thrift.REPLY, seqId); err2 != nil {
-		_write_err267 = thrift.WrapTException(err2)
+		_write_err317 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err267 == nil && err2 != nil {
-		_write_err267 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err317 == nil && err2 != nil {
+		_write_err317 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err267 == nil && err2 != nil {
-		_write_err267 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err317 == nil && err2 != nil {
+		_write_err317 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err267 == nil && err2 != nil {
-		_write_err267 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err317 == nil && err2 != nil {
+		_write_err317 = thrift.WrapTException(err2)
 	}
-	if _write_err267 != nil {
-		return false, thrift.WrapTException(_write_err267)
+	if _write_err317 != nil {
+		return false, thrift.WrapTException(_write_err317)
+	}
+	return true, err
+}
+
+type brokerProcessorAlterQueue struct {
+	handler Broker
+}
+
+func (p *brokerProcessorAlterQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	var _write_err319 error
+	args := BrokerAlterQueueArgs{}
+	if err2 := args.Read(ctx, iprot); err2 != nil {
+		iprot.ReadMessageEnd(ctx)
+		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
+		oprot.WriteMessageBegin(ctx, "alterQueue", thrift.EXCEPTION, seqId)
+		x.Write(ctx, oprot)
+		oprot.WriteMessageEnd(ctx)
+		oprot.Flush(ctx)
+		return false, thrift.WrapTException(err2)
+	}
+	iprot.ReadMessageEnd(ctx)
+
+	tickerCancel := func() {}
+	// Start a goroutine to do server side connectivity check.
+	if thrift.ServerConnectivityCheckInterval > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		var tickerCtx context.Context
+		tickerCtx, tickerCancel = context.WithCancel(context.Background())
+		defer tickerCancel()
+		go func(ctx context.Context, cancel context.CancelFunc) {
+			ticker := time.NewTicker(thrift.ServerConnectivityCheckInterval)
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-ticker.C:
+					if !iprot.Transport().IsOpen() {
+						cancel()
+						return
+					}
+				}
+			}
+		}(tickerCtx, cancel)
+	}
+
+	result := BrokerAlterQueueResult{}
+	if retval, err2 := p.handler.AlterQueue(ctx, args.Queue, args.QueueID, args.Settings); err2 != nil {
+		tickerCancel()
+		err = thrift.WrapTException(err2)
+		switch v := err2.(type) {
+		case *QuireError:
+			result.Error = v
+		default:
+			if errors.Is(err2, thrift.ErrAbandonRequest) {
+				return false, thrift.WrapTException(err2)
+			}
+			_exc320 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing alterQueue: "+err2.Error())
+			if err2 := oprot.WriteMessageBegin(ctx, "alterQueue", thrift.EXCEPTION, seqId); err2 != nil {
+				_write_err319 = thrift.WrapTException(err2)
+			}
+			if err2 := _exc320.Write(ctx, oprot); _write_err319 == nil && err2 != nil {
+				_write_err319 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err319 == nil && err2 != nil {
+				_write_err319 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.Flush(ctx); _write_err319 == nil && err2 != nil {
+				_write_err319 = thrift.WrapTException(err2)
+			}
+			if _write_err319 != nil {
+				return false, thrift.WrapTException(_write_err319)
+			}
+			return true, err
+		}
+	} else {
+		result.Success = retval
+	}
+	tickerCancel()
+	if err2 := oprot.WriteMessageBegin(ctx, "alterQueue", thrift.REPLY, seqId); err2 != nil {
+		_write_err319 = thrift.WrapTException(err2)
+	}
+	if err2 := result.Write(ctx, oprot); _write_err319 == nil && err2 != nil {
+		_write_err319 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err319 == nil && err2 != nil {
+		_write_err319 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.Flush(ctx); _write_err319 == nil && err2 != nil {
+		_write_err319 = thrift.WrapTException(err2)
+	}
+	if _write_err319 != nil {
+		return false, thrift.WrapTException(_write_err319)
+	}
+	return true, err
+}
+
+type brokerProcessorPauseQueue struct {
+	handler Broker
+}
+
+func (p *brokerProcessorPauseQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	var _write_err321 error
+	args := BrokerPauseQueueArgs{}
+	if err2 := args.Read(ctx, iprot); err2 != nil {
+		iprot.ReadMessageEnd(ctx)
+		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
+		oprot.WriteMessageBegin(ctx, "pauseQueue", thrift.EXCEPTION, seqId)
+		x.Write(ctx, oprot)
+		oprot.WriteMessageEnd(ctx)
+		oprot.Flush(ctx)
+		return false, thrift.WrapTException(err2)
+	}
+	iprot.ReadMessageEnd(ctx)
+
+	tickerCancel := func() {}
+	// Start a goroutine to do server side connectivity check.
+	if thrift.ServerConnectivityCheckInterval > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		var tickerCtx context.Context
+		tickerCtx, tickerCancel = context.WithCancel(context.Background())
+		defer tickerCancel()
+		go func(ctx context.Context, cancel context.CancelFunc) {
+			ticker := time.NewTicker(thrift.ServerConnectivityCheckInterval)
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-ticker.C:
+					if !iprot.Transport().IsOpen() {
+						cancel()
+						return
+					}
+				}
+			}
+		}(tickerCtx, cancel)
+	}
+
+	result := BrokerPauseQueueResult{}
+	if err2 := p.handler.PauseQueue(ctx, args.Queue, args.QueueID, args.Paused); err2 != nil {
+		tickerCancel()
+		err = thrift.WrapTException(err2)
+		switch v := err2.(type) {
+		case *QuireError:
+			result.Error = v
+		default:
+			if errors.Is(err2, thrift.ErrAbandonRequest) {
+				return false, thrift.WrapTException(err2)
+			}
+			_exc322 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing pauseQueue: "+err2.Error())
+			if err2 := oprot.WriteMessageBegin(ctx, "pauseQueue", thrift.EXCEPTION, seqId); err2 != nil {
+				_write_err321 = thrift.WrapTException(err2)
+			}
+			if err2 := _exc322.Write(ctx, oprot); _write_err321 == nil && err2 != nil {
+				_write_err321 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err321 == nil && err2 != nil {
+				_write_err321 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.Flush(ctx); _write_err321 == nil && err2 != nil {
+				_write_err321 = thrift.WrapTException(err2)
+			}
+			if _write_err321 != nil {
+				return false, thrift.WrapTException(_write_err321)
+			}
+			return true, err
+		}
+	}
+	tickerCancel()
+	if err2 := oprot.WriteMessageBegin(ctx, "pauseQueue", thrift.REPLY, seqId); err2 != nil {
+		_write_err321 = thrift.WrapTException(err2)
+	}
+	if err2 := result.Write(ctx, oprot); _write_err321 == nil && err2 != nil {
+		_write_err321 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err321 == nil && err2 != nil {
+		_write_err321 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.Flush(ctx); _write_err321 == nil && err2 != nil {
+		_write_err321 = thrift.WrapTException(err2)
+	}
+	if _write_err321 != nil {
+		return false, thrift.WrapTException(_write_err321)
+	}
+	return true, err
+}
+
+type brokerProcessorQueueEnds struct {
+	handler Broker
+}
+
+func (p *brokerProcessorQueueEnds) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	var _write_err323 error
+	args := BrokerQueueEndsArgs{}
+	if err2 := args.Read(ctx, iprot); err2 != nil {
+		iprot.ReadMessageEnd(ctx)
+		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
+		oprot.WriteMessageBegin(ctx, "queueEnds", thrift.EXCEPTION, seqId)
+		x.Write(ctx, oprot)
+		oprot.WriteMessageEnd(ctx)
+		oprot.Flush(ctx)
+		return false, thrift.WrapTException(err2)
+	}
+	iprot.ReadMessageEnd(ctx)
+
+	tickerCancel := func() {}
+	// Start a goroutine to do server side connectivity check.
+	if thrift.ServerConnectivityCheckInterval > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		var tickerCtx context.Context
+		tickerCtx, tickerCancel = context.WithCancel(context.Background())
+		defer tickerCancel()
+		go func(ctx context.Context, cancel context.CancelFunc) {
+			ticker := time.NewTicker(thrift.ServerConnectivityCheckInterval)
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-ticker.C:
+					if !iprot.Transport().IsOpen() {
+						cancel()
+						return
+					}
+				}
+			}
+		}(tickerCtx, cancel)
+	}
+
+	result := BrokerQueueEndsResult{}
+	if retval, err2 := p.handler.QueueEnds(ctx, args.Queue, args.QueueID); err2 != nil {
+		tickerCancel()
+		err = thrift.WrapTException(err2)
+		switch v := err2.(type) {
+		case *QuireError:
+			result.Error = v
+		default:
+			if errors.Is(err2, thrift.ErrAbandonRequest) {
+				return false, thrift.WrapTException(err2)
+			}
+			_exc324 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing queueEnds: "+err2.Error())
+			if err2 := oprot.WriteMessageBegin(ctx, "queueEnds", thrift.EXCEPTION, seqId); err2 != nil {
+				_write_err323 = thrift.WrapTException(err2)
+			}
+			if err2 := _exc324.Write(ctx, oprot); _write_err323 == nil && err2 != nil {
+				_write_err323 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err323 == nil && err2 != nil {
+				_write_err323 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.Flush(ctx); _write_err323 == nil && err2 != nil {
+				_write_err323 = thrift.WrapTException(err2)
+			}
+			if _write_err323 != nil {
+				return false, thrift.WrapTException(_write_err323)
+			}
+			return true, err
+		}
+	} else {
+		result.Success = retval
+	}
+	tickerCancel()
+	if err2 := oprot.WriteMessageBegin(ctx, "queueEnds", thrift.REPLY, seqId); err2 != nil {
+		_write_err323 = thrift.WrapTException(err2)
+	}
+	if err2 := result.Write(ctx, oprot); _write_err323 == nil && err2 != nil {
+		_write_err323 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err323 == nil && err2 != nil {
+		_write_err323 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.Flush(ctx); _write_err323 == nil && err2 != nil {
+		_write_err323 = thrift.WrapTException(err2)
+	}
+	if _write_err323 != nil {
+		return false, thrift.WrapTException(_write_err323)
+	}
+	return true, err
+}
+
+type brokerProcessorPurgeQueue struct {
+	handler Broker
+}
+
+func (p *brokerProcessorPurgeQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	var _write_err325 error
+	args := BrokerPurgeQueueArgs{}
+	if err2 := args.Read(ctx, iprot); err2 != nil {
+		iprot.ReadMessageEnd(ctx)
+		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
+		oprot.WriteMessageBegin(ctx, "purgeQueue", thrift.EXCEPTION, seqId)
+		x.Write(ctx, oprot)
+		oprot.WriteMessageEnd(ctx)
+		oprot.Flush(ctx)
+		return false, thrift.WrapTException(err2)
+	}
+	iprot.ReadMessageEnd(ctx)
+
+	tickerCancel := func() {}
+	// Start a goroutine to do server side connectivity check.
+	if thrift.ServerConnectivityCheckInterval > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		var tickerCtx context.Context
+		tickerCtx, tickerCancel = context.WithCancel(context.Background())
+		defer tickerCancel()
+		go func(ctx context.Context, cancel context.CancelFunc) {
+			ticker := time.NewTicker(thrift.ServerConnectivityCheckInterval)
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-ticker.C:
+					if !iprot.Transport().IsOpen() {
+						cancel()
+						return
+					}
+				}
+			}
+		}(tickerCtx, cancel)
+	}
+
+	result := BrokerPurgeQueueResult{}
+	if err2 := p.handler.PurgeQueue(ctx, args.Queue, args.QueueID, args.Ends); err2 != nil {
+		tickerCancel()
+		err = thrift.WrapTException(err2)
+		switch v := err2.(type) {
+		case *QuireError:
+			result.Error = v
+		default:
+			if errors.Is(err2, thrift.ErrAbandonRequest) {
+				return false, thrift.WrapTException(err2)
+			}
+			_exc326 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing purgeQueue: "+err2.Error())
+			if err2 := oprot.WriteMessageBegin(ctx, "purgeQueue", thrift.EXCEPTION, seqId); err2 != nil {
+				_write_err325 = thrift.WrapTException(err2)
+			}
+			if err2 := _exc326.Write(ctx, oprot); _write_err325 == nil && err2 != nil {
+				_write_err325 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err325 == nil && err2 != nil {
+				_write_err325 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.Flush(ctx); _write_err325 == nil && err2 != nil {
+				_write_err325 = thrift.WrapTException(err2)
+			}
+			if _write_err325 != nil {
+				return false, thrift.WrapTException(_write_err325)
+			}
+			return true, err
+		}
+	}
+	tickerCancel()
+	if err2 := oprot.WriteMessageBegin(ctx, "purgeQueue", thrift.REPLY, seqId); err2 != nil {
+		_write_err325 = thrift.WrapTException(err2)
+	}
+	if err2 := result.Write(ctx, oprot); _write_err325 == nil && err2 != nil {
+		_write_err325 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err325 == nil && err2 != nil {
+		_write_err325 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.Flush(ctx); _write_err325 == nil && err2 != nil {
+		_write_err325 = thrift.WrapTException(err2)
+	}
+	if _write_err325 != nil {
+		return false, thrift.WrapTException(_write_err325)
+	}
+	return true, err
+}
+
+type brokerProcessorListJobs struct {
+	handler Broker
+}
+
+func (p *brokerProcessorListJobs) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	var _write_err327 error
+	args := BrokerListJobsArgs{}
+	if err2 := args.Read(ctx, iprot); err2 != nil {
+		iprot.ReadMessageEnd(ctx)
+		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
+		oprot.WriteMessageBegin(ctx, "listJobs", thrift.EXCEPTION, seqId)
+		x.Write(ctx, oprot)
+		oprot.WriteMessageEnd(ctx)
+		oprot.Flush(ctx)
+		return false, thrift.WrapTException(err2)
+	}
+	iprot.ReadMessageEnd(ctx)
+
+	tickerCancel := func() {}
+	// Start a goroutine to do server side connectivity check.
+	if thrift.ServerConnectivityCheckInterval > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		var tickerCtx context.Context
+		tickerCtx, tickerCancel = context.WithCancel(context.Background())
+		defer tickerCancel()
+		go func(ctx context.Context, cancel context.CancelFunc) {
+			ticker := time.NewTicker(thrift.ServerConnectivityCheckInterval)
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-ticker.C:
+					if !iprot.Transport().IsOpen() {
+						cancel()
+						return
+					}
+				}
+			}
+		}(tickerCtx, cancel)
+	}
+
+	result := BrokerListJobsResult{}
+	if retval, err2 := p.handler.ListJobs(ctx, args.Request); err2 != nil {
+		tickerCancel()
+		err = thrift.WrapTException(err2)
+		switch v := err2.(type) {
+		case *QuireError:
+			result.Error = v
+		default:
+			if errors.Is(err2, thrift.ErrAbandonRequest) {
+				return false, thrift.WrapTException(err2)
+			}
+			_exc328 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listJobs: "+err2.Error())
+			if err2 := oprot.WriteMessageBegin(ctx, "listJobs", thrift.EXCEPTION, seqId); err2 != nil {
+				_write_err327 = thrift.WrapTException(err2)
+			}
+			if err2 := _exc328.Write(ctx, oprot); _write_err327 == nil && err2 != nil {
+				_write_err327 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err327 == nil && err2 != nil {
+				_write_err327 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.Flush(ctx); _write_err327 == nil && err2 != nil {
+				_write_err327 = thrift.WrapTException(err2)
+			}
+			if _write_err327 != nil {
+				return false, thrift.WrapTException(_write_err327)
+			}
+			return true, err
+		}
+	} else {
+		result.Success = retval
+	}
+	tickerCancel()
+	if err2 := oprot.WriteMessageBegin(ctx, "listJobs", thrift.REPLY, seqId); err2 != nil {
+		_write_err327 = thrift.WrapTException(err2)
+	}
+	if err2 := result.Write(ctx, oprot); _write_err327 == nil && err2 != nil {
+		_write_err327 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err327 == nil && err2 != nil {
+		_write_err327 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.Flush(ctx); _write_err327 == nil && err2 != nil {
+		_write_err327 = thrift.WrapTException(err2)
+	}
+	if _write_err327 != nil {
+		return false, thrift.WrapTException(_write_err327)
+	}
+	return true, err
+}
+
+type brokerProcessorChangeJobs struct {
+	handler Broker
+}
+
+func (p *brokerProcessorChangeJobs) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	var _write_err329 error
+	args := BrokerChangeJobsArgs{}
+	if err2 := args.Read(ctx, iprot); err2 != nil {
+		iprot.ReadMessageEnd(ctx)
+		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
+		oprot.WriteMessageBegin(ctx, "changeJobs", thrift.EXCEPTION, seqId)
+		x.Write(ctx, oprot)
+		oprot.WriteMessageEnd(ctx)
+		oprot.Flush(ctx)
+		return false, thrift.WrapTException(err2)
+	}
+	iprot.ReadMessageEnd(ctx)
+
+	tickerCancel := func() {}
+	// Start a goroutine to do server side connectivity check.
+	if thrift.ServerConnectivityCheckInterval > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		var tickerCtx context.Context
+		tickerCtx, tickerCancel = context.WithCancel(context.Background())
+		defer tickerCancel()
+		go func(ctx context.Context, cancel context.CancelFunc) {
+			ticker := time.NewTicker(thrift.ServerConnectivityCheckInterval)
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-ticker.C:
+					if !iprot.Transport().IsOpen() {
+						cancel()
+						return
+					}
+				}
+			}
+		}(tickerCtx, cancel)
+	}
+
+	result := BrokerChangeJobsResult{}
+	if err2 := p.handler.ChangeJobs(ctx, args.Queue, args.QueueID, args.Action, args.Jobs); err2 != nil {
+		tickerCancel()
+		err = thrift.WrapTException(err2)
+		switch v := err2.(type) {
+		case *QuireError:
+			result.Error = v
+		default:
+			if errors.Is(err2, thrift.ErrAbandonRequest) {
+				return false, thrift.WrapTException(err2)
+			}
+			_exc330 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing changeJobs: "+err2.Error())
+			if err2 := oprot.WriteMessageBegin(ctx, "changeJobs", thrift.EXCEPTION, seqId); err2 != nil {
+				_write_err329 = thrift.WrapTException(err2)
+			}
+			if err2 := _exc330.Write(ctx, oprot); _write_err329 == nil && err2 != nil {
+				_write_err329 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err329 == nil && err2 != nil {
+				_write_err329 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.Flush(ctx); _write_err329 == nil && err2 != nil {
+				_write_err329 = thrift.WrapTException(err2)
+			}
+			if _write_err329 != nil {
+				return false, thrift.WrapTException(_write_err329)
+			}
+			return true, err
+		}
+	}
+	tickerCancel()
+	if err2 := oprot.WriteMessageBegin(ctx, "changeJobs", thrift.REPLY, seqId); err2 != nil {
+		_write_err329 = thrift.WrapTException(err2)
+	}
+	if err2 := result.Write(ctx, oprot); _write_err329 == nil && err2 != nil {
+		_write_err329 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err329 == nil && err2 != nil {
+		_write_err329 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.Flush(ctx); _write_err329 == nil && err2 != nil {
+		_write_err329 = thrift.WrapTException(err2)
+	}
+	if _write_err329 != nil {
+		return false, thrift.WrapTException(_write_err329)
 	}
 	return true, err
 }
@@ -22741,7 +28601,7 @@ type brokerProcessorLease struct {
 }
 
 func (p *brokerProcessorLease) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err269 error
+	var _write_err331 error
 	args := BrokerLeaseArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22791,21 +28651,21 @@ func (p *brokerProcessorLease) Process(ctx context.Context, seqId int32, iprot, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc270 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing lease: "+err2.Error())
+			_exc332 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing lease: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "lease", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err269 = thrift.WrapTException(err2)
+				_write_err331 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc270.Write(ctx, oprot); _write_err269 == nil && err2 != nil {
-				_write_err269 = thrift.WrapTException(err2)
+			if err2 := _exc332.Write(ctx, oprot); _write_err331 == nil && err2 != nil {
+				_write_err331 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err269 == nil && err2 != nil {
-				_write_err269 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err331 == nil && err2 != nil {
+				_write_err331 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err269 == nil && err2 != nil {
-				_write_err269 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err331 == nil && err2 != nil {
+				_write_err331 = thrift.WrapTException(err2)
 			}
-			if _write_err269 != nil {
-				return false, thrift.WrapTException(_write_err269)
+			if _write_err331 != nil {
+				return false, thrift.WrapTException(_write_err331)
 			}
 			return true, err
 		}
@@ -22814,19 +28674,19 @@ func (p *brokerProcessorLease) Process(ctx context.Context, seqId int32, iprot, 
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "lease", thrift.REPLY, seqId); err2 != nil {
-		_write_err269 = thrift.WrapTException(err2)
+		_write_err331 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err269 == nil && err2 != nil {
-		_write_err269 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err331 == nil && err2 != nil {
+		_write_err331 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err269 == nil && err2 != nil {
-		_write_err269 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err331 == nil && err2 != nil {
+		_write_err331 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err269 == nil && err2 != nil {
-		_write_err269 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err331 == nil && err2 != nil {
+		_write_err331 = thrift.WrapTException(err2)
 	}
-	if _write_err269 != nil {
-		return false, thrift.WrapTException(_write_err269)
+	if _write_err331 != nil {
+		return false, thrift.WrapTException(_write_err331)
 	}
 	return true, err
 }
@@ -22836,7 +28696,7 @@ type brokerProcessorSettle struct {
 }
 
 func (p *brokerProcessorSettle) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err271 error
+	var _write_err333 error
 	args := BrokerSettleArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22886,21 +28746,21 @@ func (p *brokerProcessorSettle) Process(ctx context.Context, seqId int32, iprot,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc272 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing settle: "+err2.Error())
+			_exc334 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing settle: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "settle", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err271 = thrift.WrapTException(err2)
+				_write_err333 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc272.Write(ctx, oprot); _write_err271 == nil && err2 != nil {
-				_write_err271 = thrift.WrapTException(err2)
+			if err2 := _exc334.Write(ctx, oprot); _write_err333 == nil && err2 != nil {
+				_write_err333 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err271 == nil && err2 != nil {
-				_write_err271 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err333 == nil && err2 != nil {
+				_write_err333 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err271 == nil && err2 != nil {
-				_write_err271 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err333 == nil && err2 != nil {
+				_write_err333 = thrift.WrapTException(err2)
 			}
-			if _write_err271 != nil {
-				return false, thrift.WrapTException(_write_err271)
+			if _write_err333 != nil {
+				return false, thrift.WrapTException(_write_err333)
 			}
 			return true, err
 		}
@@ -22909,19 +28769,19 @@ func (p *brokerProcessorSettle) Process(ctx context.Context, seqId int32, iprot,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "settle", thrift.REPLY, seqId); err2 != nil {
-		_write_err271 = thrift.WrapTException(err2)
+		_write_err333 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err271 == nil && err2 != nil {
-		_write_err271 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err333 == nil && err2 != nil {
+		_write_err333 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err271 == nil && err2 != nil {
-		_write_err271 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err333 == nil && err2 != nil {
+		_write_err333 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err271 == nil && err2 != nil {
-		_write_err271 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err333 == nil && err2 != nil {
+		_write_err333 = thrift.WrapTException(err2)
 	}
-	if _write_err271 != nil {
-		return false, thrift.WrapTException(_write_err271)
+	if _write_err333 != nil {
+		return false, thrift.WrapTException(_write_err333)
 	}
 	return true, err
 }
@@ -22931,7 +28791,7 @@ type brokerProcessorClusterStatus struct {
 }
 
 func (p *brokerProcessorClusterStatus) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err273 error
+	var _write_err335 error
 	args := BrokerClusterStatusArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22981,21 +28841,21 @@ func (p *brokerProcessorClusterStatus) Process(ctx context.Context, seqId int32,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc274 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing clusterStatus: "+err2.Error())
+			_exc336 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing clusterStatus: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "clusterStatus", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err273 = thrift.WrapTException(err2)
+				_write_err335 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc274.Write(ctx, oprot); _write_err273 == nil && err2 != nil {
-				_write_err273 = thrift.WrapTException(err2)
+			if err2 := _exc336.Write(ctx, oprot); _write_err335 == nil && err2 != nil {
+				_write_err335 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err273 == nil && err2 != nil {
-				_write_err273 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err335 == nil && err2 != nil {
+				_write_err335 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err273 == nil && err2 != nil {
-				_write_err273 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err335 == nil && err2 != nil {
+				_write_err335 = thrift.WrapTException(err2)
 			}
-			if _write_err273 != nil {
-				return false, thrift.WrapTException(_write_err273)
+			if _write_err335 != nil {
+				return false, thrift.WrapTException(_write_err335)
 			}
 			return true, err
 		}
@@ -23004,19 +28864,19 @@ func (p *brokerProcessorClusterStatus) Process(ctx context.Context, seqId int32,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "clusterStatus", thrift.REPLY, seqId); err2 != nil {
-		_write_err273 = thrift.WrapTException(err2)
+		_write_err335 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err273 == nil && err2 != nil {
-		_write_err273 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err335 == nil && err2 != nil {
+		_write_err335 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err273 == nil && err2 != nil {
-		_write_err273 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err335 == nil && err2 != nil {
+		_write_err335 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err273 == nil && err2 != nil {
-		_write_err273 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err335 == nil && err2 != nil {
+		_write_err335 = thrift.WrapTException(err2)
 	}
-	if _write_err273 != nil {
-		return false, thrift.WrapTException(_write_err273)
+	if _write_err335 != nil {
+		return false, thrift.WrapTException(_write_err335)
 	}
 	return true, err
 }
@@ -23026,7 +28886,7 @@ type brokerProcessorMovePartition struct {
 }
 
 func (p *brokerProcessorMovePartition) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err275 error
+	var _write_err337 error
 	args := BrokerMovePartitionArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -23076,40 +28936,40 @@ func (p *brokerProcessorMovePartition) Process(ctx context.Context, seqId int32,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc276 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing movePartition: "+err2.Error())
+			_exc338 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing movePartition: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "movePartition", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err275 = thrift.WrapTException(err2)
+				_write_err337 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc276.Write(ctx, oprot); _write_err275 == nil && err2 != nil {
-				_write_err275 = thrift.WrapTException(err2)
+			if err2 := _exc338.Write(ctx, oprot); _write_err337 == nil && err2 != nil {
+				_write_err337 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err275 == nil && err2 != nil {
-				_write_err275 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err337 == nil && err2 != nil {
+				_write_err337 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err275 == nil && err2 != nil {
-				_write_err275 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err337 == nil && err2 != nil {
+				_write_err337 = thrift.WrapTException(err2)
 			}
-			if _write_err275 != nil {
-				return false, thrift.WrapTException(_write_err275)
+			if _write_err337 != nil {
+				return false, thrift.WrapTException(_write_err337)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "movePartition", thrift.REPLY, seqId); err2 != nil {
-		_write_err275 = thrift.WrapTException(err2)
+		_write_err337 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err275 == nil && err2 != nil {
-		_write_err275 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err337 == nil && err2 != nil {
+		_write_err337 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err275 == nil && err2 != nil {
-		_write_err275 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err337 == nil && err2 != nil {
+		_write_err337 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err275 == nil && err2 != nil {
-		_write_err275 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err337 == nil && err2 != nil {
+		_write_err337 = thrift.WrapTException(err2)
 	}
-	if _write_err275 != nil {
-		return false, thrift.WrapTException(_write_err275)
+	if _write_err337 != nil {
+		return false, thrift.WrapTException(_write_err337)
 	}
 	return true, err
 }
@@ -23119,7 +28979,7 @@ type brokerProcessorDrainNode struct {
 }
 
 func (p *brokerProcessorDrainNode) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err277 error
+	var _write_err339 error
 	args := BrokerDrainNodeArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -23169,21 +29029,21 @@ func (p *brokerProcessorDrainNode) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc278 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing drainNode: "+err2.Error())
+			_exc340 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing drainNode: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "drainNode", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err277 = thrift.WrapTException(err2)
+				_write_err339 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc278.Write(ctx, oprot); _write_err277 == nil && err2 != nil {
-				_write_err277 = thrift.WrapTException(err2)
+			if err2 := _exc340.Write(ctx, oprot); _write_err339 == nil && err2 != nil {
+				_write_err339 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err277 == nil && err2 != nil {
-				_write_err277 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err339 == nil && err2 != nil {
+				_write_err339 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err277 == nil && err2 != nil {
-				_write_err277 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err339 == nil && err2 != nil {
+				_write_err339 = thrift.WrapTException(err2)
 			}
-			if _write_err277 != nil {
-				return false, thrift.WrapTException(_write_err277)
+			if _write_err339 != nil {
+				return false, thrift.WrapTException(_write_err339)
 			}
 			return true, err
 		}
@@ -23192,19 +29052,19 @@ func (p *brokerProcessorDrainNode) Process(ctx context.Context, seqId int32, ipr
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "drainNode", thrift.REPLY, seqId); err2 != nil {
-		_write_err277 = thrift.WrapTException(err2)
+		_write_err339 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err277 == nil && err2 != nil {
-		_write_err277 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err339 == nil && err2 != nil {
+		_write_err339 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err277 == nil && err2 != nil {
-		_write_err277 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err339 == nil && err2 != nil {
+		_write_err339 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err277 == nil && err2 != nil {
-		_write_err277 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err339 == nil && err2 != nil {
+		_write_err339 = thrift.WrapTException(err2)
 	}
-	if _write_err277 != nil {
-		return false, thrift.WrapTException(_write_err277)
+	if _write_err339 != nil {
+		return false, thrift.WrapTException(_write_err339)
 	}
 	return true, err
 }
@@ -23214,7 +29074,7 @@ type brokerProcessorForgetNode struct {
 }
 
 func (p *brokerProcessorForgetNode) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err279 error
+	var _write_err341 error
 	args := BrokerForgetNodeArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -23264,21 +29124,21 @@ func (p *brokerProcessorForgetNode) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc280 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing forgetNode: "+err2.Error())
+			_exc342 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing forgetNode: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "forgetNode", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err279 = thrift.WrapTException(err2)
+				_write_err341 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc280.Write(ctx, oprot); _write_err279 == nil && err2 != nil {
-				_write_err279 = thrift.WrapTException(err2)
+			if err2 := _exc342.Write(ctx, oprot); _write_err341 == nil && err2 != nil {
+				_write_err341 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err279 == nil && err2 != nil {
-				_write_err279 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err341 == nil && err2 != nil {
+				_write_err341 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err279 == nil && err2 != nil {
-				_write_err279 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err341 == nil && err2 != nil {
+				_write_err341 = thrift.WrapTException(err2)
 			}
-			if _write_err279 != nil {
-				return false, thrift.WrapTException(_write_err279)
+			if _write_err341 != nil {
+				return false, thrift.WrapTException(_write_err341)
 			}
 			return true, err
 		}
@@ -23287,19 +29147,19 @@ func (p *brokerProcessorForgetNode) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "forgetNode", thrift.REPLY, seqId); err2 != nil {
-		_write_err279 = thrift.WrapTException(err2)
+		_write_err341 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err279 == nil && err2 != nil {
-		_write_err279 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err341 == nil && err2 != nil {
+		_write_err341 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err279 == nil && err2 != nil {
-		_write_err279 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err341 == nil && err2 != nil {
+		_write_err341 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err279 == nil && err2 != nil {
-		_write_err279 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err341 == nil && err2 != nil {
+		_write_err341 = thrift.WrapTException(err2)
 	}
-	if _write_err279 != nil {
-		return false, thrift.WrapTException(_write_err279)
+	if _write_err341 != nil {
+		return false, thrift.WrapTException(_write_err341)
 	}
 	return true, err
 }
@@ -23309,7 +29169,7 @@ type brokerProcessorBackup struct {
 }
 
 func (p *brokerProcessorBackup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err281 error
+	var _write_err343 error
 	args := BrokerBackupArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -23359,21 +29219,21 @@ func (p *brokerProcessorBackup) Process(ctx context.Context, seqId int32, iprot,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc282 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing backup: "+err2.Error())
+			_exc344 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing backup: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "backup", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err281 = thrift.WrapTException(err2)
+				_write_err343 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc282.Write(ctx, oprot); _write_err281 == nil && err2 != nil {
-				_write_err281 = thrift.WrapTException(err2)
+			if err2 := _exc344.Write(ctx, oprot); _write_err343 == nil && err2 != nil {
+				_write_err343 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err281 == nil && err2 != nil {
-				_write_err281 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err343 == nil && err2 != nil {
+				_write_err343 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err281 == nil && err2 != nil {
-				_write_err281 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err343 == nil && err2 != nil {
+				_write_err343 = thrift.WrapTException(err2)
 			}
-			if _write_err281 != nil {
-				return false, thrift.WrapTException(_write_err281)
+			if _write_err343 != nil {
+				return false, thrift.WrapTException(_write_err343)
 			}
 			return true, err
 		}
@@ -23382,19 +29242,19 @@ func (p *brokerProcessorBackup) Process(ctx context.Context, seqId int32, iprot,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "backup", thrift.REPLY, seqId); err2 != nil {
-		_write_err281 = thrift.WrapTException(err2)
+		_write_err343 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err281 == nil && err2 != nil {
-		_write_err281 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err343 == nil && err2 != nil {
+		_write_err343 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err281 == nil && err2 != nil {
-		_write_err281 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err343 == nil && err2 != nil {
+		_write_err343 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err281 == nil && err2 != nil {
-		_write_err281 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err343 == nil && err2 != nil {
+		_write_err343 = thrift.WrapTException(err2)
 	}
-	if _write_err281 != nil {
-		return false, thrift.WrapTException(_write_err281)
+	if _write_err343 != nil {
+		return false, thrift.WrapTException(_write_err343)
 	}
 	return true, err
 }
@@ -23404,7 +29264,7 @@ type brokerProcessorCreateToken struct {
 }
 
 func (p *brokerProcessorCreateToken) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err283 error
+	var _write_err345 error
 	args := BrokerCreateTokenArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -23454,21 +29314,21 @@ func (p *brokerProcessorCreateToken) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc284 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createToken: "+err2.Error())
+			_exc346 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createToken: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "createToken", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err283 = thrift.WrapTException(err2)
+				_write_err345 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc284.Write(ctx, oprot); _write_err283 == nil && err2 != nil {
-				_write_err283 = thrift.WrapTException(err2)
+			if err2 := _exc346.Write(ctx, oprot); _write_err345 == nil && err2 != nil {
+				_write_err345 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err283 == nil && err2 != nil {
-				_write_err283 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err345 == nil && err2 != nil {
+				_write_err345 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err283 == nil && err2 != nil {
-				_write_err283 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err345 == nil && err2 != nil {
+				_write_err345 = thrift.WrapTException(err2)
 			}
-			if _write_err283 != nil {
-				return false, thrift.WrapTException(_write_err283)
+			if _write_err345 != nil {
+				return false, thrift.WrapTException(_write_err345)
 			}
 			return true, err
 		}
@@ -23477,19 +29337,19 @@ func (p *brokerProcessorCreateToken) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "createToken", thrift.REPLY, seqId); err2 != nil {
-		_write_err283 = thrift.WrapTException(err2)
+		_write_err345 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err283 == nil && err2 != nil {
-		_write_err283 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err345 == nil && err2 != nil {
+		_write_err345 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err283 == nil && err2 != nil {
-		_write_err283 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err345 == nil && err2 != nil {
+		_write_err345 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err283 == nil && err2 != nil {
-		_write_err283 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err345 == nil && err2 != nil {
+		_write_err345 = thrift.WrapTException(err2)
 	}
-	if _write_err283 != nil {
-		return false, thrift.WrapTException(_write_err283)
+	if _write_err345 != nil {
+		return false, thrift.WrapTException(_write_err345)
 	}
 	return true, err
 }
@@ -23499,7 +29359,7 @@ type brokerProcessorListTokens struct {
 }
 
 func (p *brokerProcessorListTokens) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err285 error
+	var _write_err347 error
 	args := BrokerListTokensArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -23549,21 +29409,21 @@ func (p *brokerProcessorListTokens) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc286 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listTokens: "+err2.Error())
+			_exc348 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listTokens: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "listTokens", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err285 = thrift.WrapTException(err2)
+				_write_err347 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc286.Write(ctx, oprot); _write_err285 == nil && err2 != nil {
-				_write_err285 = thrift.WrapTException(err2)
+			if err2 := _exc348.Write(ctx, oprot); _write_err347 == nil && err2 != nil {
+				_write_err347 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err285 == nil && err2 != nil {
-				_write_err285 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err347 == nil && err2 != nil {
+				_write_err347 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err285 == nil && err2 != nil {
-				_write_err285 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err347 == nil && err2 != nil {
+				_write_err347 = thrift.WrapTException(err2)
 			}
-			if _write_err285 != nil {
-				return false, thrift.WrapTException(_write_err285)
+			if _write_err347 != nil {
+				return false, thrift.WrapTException(_write_err347)
 			}
 			return true, err
 		}
@@ -23572,19 +29432,19 @@ func (p *brokerProcessorListTokens) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "listTokens", thrift.REPLY, seqId); err2 != nil {
-		_write_err285 = thrift.WrapTException(err2)
+		_write_err347 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err285 == nil && err2 != nil {
-		_write_err285 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err347 == nil && err2 != nil {
+		_write_err347 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err285 == nil && err2 != nil {
-		_write_err285 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err347 == nil && err2 != nil {
+		_write_err347 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err285 == nil && err2 != nil {
-		_write_err285 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err347 == nil && err2 != nil {
+		_write_err347 = thrift.WrapTException(err2)
 	}
-	if _write_err285 != nil {
-		return false, thrift.WrapTException(_write_err285)
+	if _write_err347 != nil {
+		return false, thrift.WrapTException(_write_err347)
 	}
 	return true, err
 }
@@ -23594,7 +29454,7 @@ type brokerProcessorRevokeToken struct {
 }
 
 func (p *brokerProcessorRevokeToken) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err287 error
+	var _write_err349 error
 	args := BrokerRevokeTokenArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -23644,40 +29504,40 @@ func (p *brokerProcessorRevokeToken) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc288 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing revokeToken: "+err2.Error())
+			_exc350 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing revokeToken: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "revokeToken", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err287 = thrift.WrapTException(err2)
+				_write_err349 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc288.Write(ctx, oprot); _write_err287 == nil && err2 != nil {
-				_write_err287 = thrift.WrapTException(err2)
+			if err2 := _exc350.Write(ctx, oprot); _write_err349 == nil && err2 != nil {
+				_write_err349 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err287 == nil && err2 != nil {
-				_write_err287 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err349 == nil && err2 != nil {
+				_write_err349 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err287 == nil && err2 != nil {
-				_write_err287 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err349 == nil && err2 != nil {
+				_write_err349 = thrift.WrapTException(err2)
 			}
-			if _write_err287 != nil {
-				return false, thrift.WrapTException(_write_err287)
+			if _write_err349 != nil {
+				return false, thrift.WrapTException(_write_err349)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "revokeToken", thrift.REPLY, seqId); err2 != nil {
-		_write_err287 = thrift.WrapTException(err2)
+		_write_err349 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err287 == nil && err2 != nil {
-		_write_err287 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err349 == nil && err2 != nil {
+		_write_err349 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err287 == nil && err2 != nil {
-		_write_err287 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err349 == nil && err2 != nil {
+		_write_err349 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err287 == nil && err2 != nil {
-		_write_err287 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err349 == nil && err2 != nil {
+		_write_err349 = thrift.WrapTException(err2)
 	}
-	if _write_err287 != nil {
-		return false, thrift.WrapTException(_write_err287)
+	if _write_err349 != nil {
+		return false, thrift.WrapTException(_write_err349)
 	}
 	return true, err
 }
@@ -24625,6 +30485,744 @@ func (p *BrokerDeleteTopicResult) String() string {
 }
 
 // Attributes:
+//   - Topic
+//   - TopicID
+//   - Before
+type BrokerTruncateTopicArgs struct {
+	Topic   string             `thrift:"topic,1" db:"topic" json:"topic"`
+	TopicID int64              `thrift:"topic_id,2" db:"topic_id" json:"topic_id"`
+	Before  []*PartitionOffset `thrift:"before,3" db:"before" json:"before"`
+}
+
+func NewBrokerTruncateTopicArgs() *BrokerTruncateTopicArgs {
+	return &BrokerTruncateTopicArgs{}
+}
+
+func (p *BrokerTruncateTopicArgs) GetTopic() string {
+	return p.Topic
+}
+
+func (p *BrokerTruncateTopicArgs) GetTopicID() int64 {
+	return p.TopicID
+}
+
+func (p *BrokerTruncateTopicArgs) GetBefore() []*PartitionOffset {
+	return p.Before
+}
+func (p *BrokerTruncateTopicArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *BrokerTruncateTopicArgs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Topic = v
+	}
+	return nil
+}
+
+func (p *BrokerTruncateTopicArgs) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.TopicID = v
+	}
+	return nil
+}
+
+func (p *BrokerTruncateTopicArgs) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*PartitionOffset, 0, size)
+	p.Before = tSlice
+	for i := 0; i < size; i++ {
+		_elem351 := &PartitionOffset{}
+		if err := _elem351.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem351), err)
+		}
+		p.Before = append(p.Before, _elem351)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *BrokerTruncateTopicArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "truncateTopic_args"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *BrokerTruncateTopicArgs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "topic", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:topic: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Topic)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.topic (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:topic: ", p), err)
+	}
+	return err
+}
+
+func (p *BrokerTruncateTopicArgs) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "topic_id", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:topic_id: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.TopicID)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.topic_id (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:topic_id: ", p), err)
+	}
+	return err
+}
+
+func (p *BrokerTruncateTopicArgs) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "before", thrift.LIST, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:before: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Before)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Before {
+		if err := v.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:before: ", p), err)
+	}
+	return err
+}
+
+func (p *BrokerTruncateTopicArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BrokerTruncateTopicArgs(%+v)", *p)
+}
+
+// Attributes:
+//   - Success
+//   - Error
+type BrokerTruncateTopicResult struct {
+	Success []*PartitionOffset `thrift:"success,0" db:"success" json:"success,omitempty"`
+	Error   *QuireError        `thrift:"error,1" db:"error" json:"error,omitempty"`
+}
+
+func NewBrokerTruncateTopicResult() *BrokerTruncateTopicResult {
+	return &BrokerTruncateTopicResult{}
+}
+
+var BrokerTruncateTopicResult_Success_DEFAULT []*PartitionOffset
+
+func (p *BrokerTruncateTopicResult) GetSuccess() []*PartitionOffset {
+	return p.Success
+}
+
+var BrokerTruncateTopicResult_Error_DEFAULT *QuireError
+
+func (p *BrokerTruncateTopicResult) GetError() *QuireError {
+	if !p.IsSetError() {
+		return BrokerTruncateTopicResult_Error_DEFAULT
+	}
+	return p.Error
+}
+func (p *BrokerTruncateTopicResult) IsSetSuccess() bool {
+	return p.Success != nil
+}
+
+func (p *BrokerTruncateTopicResult) IsSetError() bool {
+	return p.Error != nil
+}
+
+func (p *BrokerTruncateTopicResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 0:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField0(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *BrokerTruncateTopicResult) ReadField0(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*PartitionOffset, 0, size)
+	p.Success = tSlice
+	for i := 0; i < size; i++ {
+		_elem352 := &PartitionOffset{}
+		if err := _elem352.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem352), err)
+		}
+		p.Success = append(p.Success, _elem352)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *BrokerTruncateTopicResult) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Error = &QuireError{}
+	if err := p.Error.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
+	}
+	return nil
+}
+
+func (p *BrokerTruncateTopicResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "truncateTopic_result"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField0(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *BrokerTruncateTopicResult) writeField0(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetSuccess() {
+		if err := oprot.WriteFieldBegin(ctx, "success", thrift.LIST, 0); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 0:success: ", p), err)
+		}
+		if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Success)); err != nil {
+			return thrift.PrependError("error writing list begin: ", err)
+		}
+		for _, v := range p.Success {
+			if err := v.Write(ctx, oprot); err != nil {
+				return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+			}
+		}
+		if err := oprot.WriteListEnd(ctx); err != nil {
+			return thrift.PrependError("error writing list end: ", err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 0:success: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *BrokerTruncateTopicResult) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetError() {
+		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
+		}
+		if err := p.Error.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Error), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 1:error: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *BrokerTruncateTopicResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BrokerTruncateTopicResult(%+v)", *p)
+}
+
+// Attributes:
+//   - Topic
+//   - TopicID
+//   - Before
+type BrokerCompactTopicArgs struct {
+	Topic   string             `thrift:"topic,1" db:"topic" json:"topic"`
+	TopicID int64              `thrift:"topic_id,2" db:"topic_id" json:"topic_id"`
+	Before  []*PartitionOffset `thrift:"before,3" db:"before" json:"before"`
+}
+
+func NewBrokerCompactTopicArgs() *BrokerCompactTopicArgs {
+	return &BrokerCompactTopicArgs{}
+}
+
+func (p *BrokerCompactTopicArgs) GetTopic() string {
+	return p.Topic
+}
+
+func (p *BrokerCompactTopicArgs) GetTopicID() int64 {
+	return p.TopicID
+}
+
+func (p *BrokerCompactTopicArgs) GetBefore() []*PartitionOffset {
+	return p.Before
+}
+func (p *BrokerCompactTopicArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *BrokerCompactTopicArgs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Topic = v
+	}
+	return nil
+}
+
+func (p *BrokerCompactTopicArgs) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.TopicID = v
+	}
+	return nil
+}
+
+func (p *BrokerCompactTopicArgs) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*PartitionOffset, 0, size)
+	p.Before = tSlice
+	for i := 0; i < size; i++ {
+		_elem353 := &PartitionOffset{}
+		if err := _elem353.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem353), err)
+		}
+		p.Before = append(p.Before, _elem353)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *BrokerCompactTopicArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "compactTopic_args"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *BrokerCompactTopicArgs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "topic", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:topic: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Topic)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.topic (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:topic: ", p), err)
+	}
+	return err
+}
+
+func (p *BrokerCompactTopicArgs) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "topic_id", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:topic_id: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.TopicID)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.topic_id (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:topic_id: ", p), err)
+	}
+	return err
+}
+
+func (p *BrokerCompactTopicArgs) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "before", thrift.LIST, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:before: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Before)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Before {
+		if err := v.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:before: ", p), err)
+	}
+	return err
+}
+
+func (p *BrokerCompactTopicArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BrokerCompactTopicArgs(%+v)", *p)
+}
+
+// Attributes:
+//   - Success
+//   - Error
+type BrokerCompactTopicResult struct {
+	Success *bool       `thrift:"success,0" db:"success" json:"success,omitempty"`
+	Error   *QuireError `thrift:"error,1" db:"error" json:"error,omitempty"`
+}
+
+func NewBrokerCompactTopicResult() *BrokerCompactTopicResult {
+	return &BrokerCompactTopicResult{}
+}
+
+var BrokerCompactTopicResult_Success_DEFAULT bool
+
+func (p *BrokerCompactTopicResult) GetSuccess() bool {
+	if !p.IsSetSuccess() {
+		return BrokerCompactTopicResult_Success_DEFAULT
+	}
+	return *p.Success
+}
+
+var BrokerCompactTopicResult_Error_DEFAULT *QuireError
+
+func (p *BrokerCompactTopicResult) GetError() *QuireError {
+	if !p.IsSetError() {
+		return BrokerCompactTopicResult_Error_DEFAULT
+	}
+	return p.Error
+}
+func (p *BrokerCompactTopicResult) IsSetSuccess() bool {
+	return p.Success != nil
+}
+
+func (p *BrokerCompactTopicResult) IsSetError() bool {
+	return p.Error != nil
+}
+
+func (p *BrokerCompactTopicResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 0:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField0(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *BrokerCompactTopicResult) ReadField0(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 0: ", err)
+	} else {
+		p.Success = &v
+	}
+	return nil
+}
+
+func (p *BrokerCompactTopicResult) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Error = &QuireError{}
+	if err := p.Error.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
+	}
+	return nil
+}
+
+func (p *BrokerCompactTopicResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "compactTopic_result"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField0(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *BrokerCompactTopicResult) writeField0(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetSuccess() {
+		if err := oprot.WriteFieldBegin(ctx, "success", thrift.BOOL, 0); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 0:success: ", p), err)
+		}
+		if err := oprot.WriteBool(ctx, bool(*p.Success)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.success (0) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 0:success: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *BrokerCompactTopicResult) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetError() {
+		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
+		}
+		if err := p.Error.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Error), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 1:error: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *BrokerCompactTopicResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BrokerCompactTopicResult(%+v)", *p)
+}
+
+// Attributes:
 //   - Request
 type BrokerAlterTopicArgs struct {
 	Request *AlterTopicRequest `thrift:"request,1" db:"request" json:"request"`
@@ -25378,11 +31976,11 @@ func (p *BrokerListTopicsResult) ReadField0(ctx context.Context, iprot thrift.TP
 	tSlice := make([]*Topic, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem289 := &Topic{}
-		if err := _elem289.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem289), err)
+		_elem354 := &Topic{}
+		if err := _elem354.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem354), err)
 		}
-		p.Success = append(p.Success, _elem289)
+		p.Success = append(p.Success, _elem354)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -25921,11 +32519,11 @@ func (p *BrokerSendResult) ReadField0(ctx context.Context, iprot thrift.TProtoco
 	tSlice := make([]*Receipt, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem290 := &Receipt{}
-		if err := _elem290.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem290), err)
+		_elem355 := &Receipt{}
+		if err := _elem355.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem355), err)
 		}
-		p.Success = append(p.Success, _elem290)
+		p.Success = append(p.Success, _elem355)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -26205,11 +32803,11 @@ func (p *BrokerReceiveResult) ReadField0(ctx context.Context, iprot thrift.TProt
 	tSlice := make([]*Received, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem291 := &Received{}
-		if err := _elem291.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem291), err)
+		_elem356 := &Received{}
+		if err := _elem356.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem356), err)
 		}
-		p.Success = append(p.Success, _elem291)
+		p.Success = append(p.Success, _elem356)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -26489,11 +33087,11 @@ func (p *BrokerSeekResult) ReadField0(ctx context.Context, iprot thrift.TProtoco
 	tSlice := make([]*Offsets, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem292 := &Offsets{}
-		if err := _elem292.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem292), err)
+		_elem357 := &Offsets{}
+		if err := _elem357.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem357), err)
 		}
-		p.Success = append(p.Success, _elem292)
+		p.Success = append(p.Success, _elem357)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -27333,11 +33931,11 @@ func (p *BrokerProduceResult) ReadField0(ctx context.Context, iprot thrift.TProt
 	tSlice := make([]*Receipt, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem293 := &Receipt{}
-		if err := _elem293.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem293), err)
+		_elem358 := &Receipt{}
+		if err := _elem358.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem358), err)
 		}
-		p.Success = append(p.Success, _elem293)
+		p.Success = append(p.Success, _elem358)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -27684,6 +34282,540 @@ func (p *BrokerFetchResult) String() string {
 		return "<nil>"
 	}
 	return fmt.Sprintf("BrokerFetchResult(%+v)", *p)
+}
+
+// Attributes:
+//   - Request
+type BrokerInitTransactorArgs struct {
+	Request *InitTransactorRequest `thrift:"request,1" db:"request" json:"request"`
+}
+
+func NewBrokerInitTransactorArgs() *BrokerInitTransactorArgs {
+	return &BrokerInitTransactorArgs{}
+}
+
+var BrokerInitTransactorArgs_Request_DEFAULT *InitTransactorRequest
+
+func (p *BrokerInitTransactorArgs) GetRequest() *InitTransactorRequest {
+	if !p.IsSetRequest() {
+		return BrokerInitTransactorArgs_Request_DEFAULT
+	}
+	return p.Request
+}
+func (p *BrokerInitTransactorArgs) IsSetRequest() bool {
+	return p.Request != nil
+}
+
+func (p *BrokerInitTransactorArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *BrokerInitTransactorArgs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Request = &InitTransactorRequest{}
+	if err := p.Request.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Request), err)
+	}
+	return nil
+}
+
+func (p *BrokerInitTransactorArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "initTransactor_args"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *BrokerInitTransactorArgs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "request", thrift.STRUCT, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:request: ", p), err)
+	}
+	if err := p.Request.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Request), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:request: ", p), err)
+	}
+	return err
+}
+
+func (p *BrokerInitTransactorArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BrokerInitTransactorArgs(%+v)", *p)
+}
+
+// Attributes:
+//   - Success
+//   - Error
+type BrokerInitTransactorResult struct {
+	Success *Transactor `thrift:"success,0" db:"success" json:"success,omitempty"`
+	Error   *QuireError `thrift:"error,1" db:"error" json:"error,omitempty"`
+}
+
+func NewBrokerInitTransactorResult() *BrokerInitTransactorResult {
+	return &BrokerInitTransactorResult{}
+}
+
+var BrokerInitTransactorResult_Success_DEFAULT *Transactor
+
+func (p *BrokerInitTransactorResult) GetSuccess() *Transactor {
+	if !p.IsSetSuccess() {
+		return BrokerInitTransactorResult_Success_DEFAULT
+	}
+	return p.Success
+}
+
+var BrokerInitTransactorResult_Error_DEFAULT *QuireError
+
+func (p *BrokerInitTransactorResult) GetError() *QuireError {
+	if !p.IsSetError() {
+		return BrokerInitTransactorResult_Error_DEFAULT
+	}
+	return p.Error
+}
+func (p *BrokerInitTransactorResult) IsSetSuccess() bool {
+	return p.Success != nil
+}
+
+func (p *BrokerInitTransactorResult) IsSetError() bool {
+	return p.Error != nil
+}
+
+func (p *BrokerInitTransactorResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 0:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField0(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *BrokerInitTransactorResult) ReadField0(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Success = &Transactor{}
+	if err := p.Success.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Success), err)
+	}
+	return nil
+}
+
+func (p *BrokerInitTransactorResult) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Error = &QuireError{}
+	if err := p.Error.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
+	}
+	return nil
+}
+
+func (p *BrokerInitTransactorResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "initTransactor_result"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField0(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *BrokerInitTransactorResult) writeField0(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetSuccess() {
+		if err := oprot.WriteFieldBegin(ctx, "success", thrift.STRUCT, 0); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 0:success: ", p), err)
+		}
+		if err := p.Success.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Success), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 0:success: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *BrokerInitTransactorResult) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetError() {
+		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
+		}
+		if err := p.Error.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Error), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 1:error: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *BrokerInitTransactorResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BrokerInitTransactorResult(%+v)", *p)
+}
+
+// Attributes:
+//   - Request
+type BrokerEndTransactionArgs struct {
+	Request *EndTransactionRequest `thrift:"request,1" db:"request" json:"request"`
+}
+
+func NewBrokerEndTransactionArgs() *BrokerEndTransactionArgs {
+	return &BrokerEndTransactionArgs{}
+}
+
+var BrokerEndTransactionArgs_Request_DEFAULT *EndTransactionRequest
+
+func (p *BrokerEndTransactionArgs) GetRequest() *EndTransactionRequest {
+	if !p.IsSetRequest() {
+		return BrokerEndTransactionArgs_Request_DEFAULT
+	}
+	return p.Request
+}
+func (p *BrokerEndTransactionArgs) IsSetRequest() bool {
+	return p.Request != nil
+}
+
+func (p *BrokerEndTransactionArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *BrokerEndTransactionArgs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Request = &EndTransactionRequest{}
+	if err := p.Request.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Request), err)
+	}
+	return nil
+}
+
+func (p *BrokerEndTransactionArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "endTransaction_args"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *BrokerEndTransactionArgs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "request", thrift.STRUCT, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:request: ", p), err)
+	}
+	if err := p.Request.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Request), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:request: ", p), err)
+	}
+	return err
+}
+
+func (p *BrokerEndTransactionArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BrokerEndTransactionArgs(%+v)", *p)
+}
+
+// Attributes:
+//   - Success
+//   - Error
+type BrokerEndTransactionResult struct {
+	Success *TransactionOutcome `thrift:"success,0" db:"success" json:"success,omitempty"`
+	Error   *QuireError         `thrift:"error,1" db:"error" json:"error,omitempty"`
+}
+
+func NewBrokerEndTransactionResult() *BrokerEndTransactionResult {
+	return &BrokerEndTransactionResult{}
+}
+
+var BrokerEndTransactionResult_Success_DEFAULT *TransactionOutcome
+
+func (p *BrokerEndTransactionResult) GetSuccess() *TransactionOutcome {
+	if !p.IsSetSuccess() {
+		return BrokerEndTransactionResult_Success_DEFAULT
+	}
+	return p.Success
+}
+
+var BrokerEndTransactionResult_Error_DEFAULT *QuireError
+
+func (p *BrokerEndTransactionResult) GetError() *QuireError {
+	if !p.IsSetError() {
+		return BrokerEndTransactionResult_Error_DEFAULT
+	}
+	return p.Error
+}
+func (p *BrokerEndTransactionResult) IsSetSuccess() bool {
+	return p.Success != nil
+}
+
+func (p *BrokerEndTransactionResult) IsSetError() bool {
+	return p.Error != nil
+}
+
+func (p *BrokerEndTransactionResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 0:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField0(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *BrokerEndTransactionResult) ReadField0(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Success = &TransactionOutcome{}
+	if err := p.Success.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Success), err)
+	}
+	return nil
+}
+
+func (p *BrokerEndTransactionResult) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Error = &QuireError{}
+	if err := p.Error.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
+	}
+	return nil
+}
+
+func (p *BrokerEndTransactionResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "endTransaction_result"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField0(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *BrokerEndTransactionResult) writeField0(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetSuccess() {
+		if err := oprot.WriteFieldBegin(ctx, "success", thrift.STRUCT, 0); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 0:success: ", p), err)
+		}
+		if err := p.Success.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Success), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 0:success: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *BrokerEndTransactionResult) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetError() {
+		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
+		}
+		if err := p.Error.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Error), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 1:error: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *BrokerEndTransactionResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BrokerEndTransactionResult(%+v)", *p)
 }
 
 // Attributes:
@@ -28079,11 +35211,11 @@ func (p *BrokerSubmitPlanArgs) ReadField3(ctx context.Context, iprot thrift.TPro
 	tSlice := make([]*Share, 0, size)
 	p.Shares = tSlice
 	for i := 0; i < size; i++ {
-		_elem294 := &Share{}
-		if err := _elem294.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem294), err)
+		_elem359 := &Share{}
+		if err := _elem359.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem359), err)
 		}
-		p.Shares = append(p.Shares, _elem294)
+		p.Shares = append(p.Shares, _elem359)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -28388,11 +35520,11 @@ func (p *BrokerCommitArgs) ReadField2(ctx context.Context, iprot thrift.TProtoco
 	tSlice := make([]*Commit, 0, size)
 	p.Commits = tSlice
 	for i := 0; i < size; i++ {
-		_elem295 := &Commit{}
-		if err := _elem295.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem295), err)
+		_elem360 := &Commit{}
+		if err := _elem360.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem360), err)
 		}
-		p.Commits = append(p.Commits, _elem295)
+		p.Commits = append(p.Commits, _elem360)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -28553,11 +35685,11 @@ func (p *BrokerCommitResult) ReadField0(ctx context.Context, iprot thrift.TProto
 	tSlice := make([]*CommitOutcome, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem296 := &CommitOutcome{}
-		if err := _elem296.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem296), err)
+		_elem361 := &CommitOutcome{}
+		if err := _elem361.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem361), err)
 		}
-		p.Success = append(p.Success, _elem296)
+		p.Success = append(p.Success, _elem361)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -29064,11 +36196,11 @@ func (p *BrokerSeekGroupArgs) ReadField4(ctx context.Context, iprot thrift.TProt
 	tSlice := make([]*CursorMove, 0, size)
 	p.Moves = tSlice
 	for i := 0; i < size; i++ {
-		_elem297 := &CursorMove{}
-		if err := _elem297.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem297), err)
+		_elem362 := &CursorMove{}
+		if err := _elem362.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem362), err)
 		}
-		p.Moves = append(p.Moves, _elem297)
+		p.Moves = append(p.Moves, _elem362)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -29425,11 +36557,11 @@ func (p *BrokerListGroupsResult) ReadField0(ctx context.Context, iprot thrift.TP
 	tSlice := make([]*GroupSummary, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem298 := &GroupSummary{}
-		if err := _elem298.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem298), err)
+		_elem363 := &GroupSummary{}
+		if err := _elem363.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem363), err)
 		}
-		p.Success = append(p.Success, _elem298)
+		p.Success = append(p.Success, _elem363)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -31053,11 +38185,11 @@ func (p *BrokerListQueuesResult) ReadField0(ctx context.Context, iprot thrift.TP
 	tSlice := make([]*Queue, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem299 := &Queue{}
-		if err := _elem299.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem299), err)
+		_elem364 := &Queue{}
+		if err := _elem364.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem364), err)
 		}
-		p.Success = append(p.Success, _elem299)
+		p.Success = append(p.Success, _elem364)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -31741,6 +38873,1893 @@ func (p *BrokerRedriveQueueResult) String() string {
 }
 
 // Attributes:
+//   - Queue
+//   - QueueID
+//   - Settings
+type BrokerAlterQueueArgs struct {
+	Queue    string         `thrift:"queue,1" db:"queue" json:"queue"`
+	QueueID  int64          `thrift:"queue_id,2" db:"queue_id" json:"queue_id"`
+	Settings *QueueSettings `thrift:"settings,3" db:"settings" json:"settings"`
+}
+
+func NewBrokerAlterQueueArgs() *BrokerAlterQueueArgs {
+	return &BrokerAlterQueueArgs{}
+}
+
+func (p *BrokerAlterQueueArgs) GetQueue() string {
+	return p.Queue
+}
+
+func (p *BrokerAlterQueueArgs) GetQueueID() int64 {
+	return p.QueueID
+}
+
+var BrokerAlterQueueArgs_Settings_DEFAULT *QueueSettings
+
+func (p *BrokerAlterQueueArgs) GetSettings() *QueueSettings {
+	if !p.IsSetSettings() {
+		return BrokerAlterQueueArgs_Settings_DEFAULT
+	}
+	return p.Settings
+}
+func (p *BrokerAlterQueueArgs) IsSetSettings() bool {
+	return p.Settings != nil
+}
+
+func (p *BrokerAlterQueueArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *BrokerAlterQueueArgs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Queue = v
+	}
+	return nil
+}
+
+func (p *BrokerAlterQueueArgs) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.QueueID = v
+	}
+	return nil
+}
+
+func (p *BrokerAlterQueueArgs) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Settings = &QueueSettings{}
+	if err := p.Settings.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Settings), err)
+	}
+	return nil
+}
+
+func (p *BrokerAlterQueueArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "alterQueue_args"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *BrokerAlterQueueArgs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "queue", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:queue: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Queue)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.queue (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:queue: ", p), err)
+	}
+	return err
+}
+
+func (p *BrokerAlterQueueArgs) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "queue_id", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:queue_id: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.QueueID)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.queue_id (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:queue_id: ", p), err)
+	}
+	return err
+}
+
+func (p *BrokerAlterQueueArgs) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "settings", thrift.STRUCT, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:settings: ", p), err)
+	}
+	if err := p.Settings.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Settings), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:settings: ", p), err)
+	}
+	return err
+}
+
+func (p *BrokerAlterQueueArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BrokerAlterQueueArgs(%+v)", *p)
+}
+
+// Attributes:
+//   - Success
+//   - Error
+type BrokerAlterQueueResult struct {
+	Success *Queue      `thrift:"success,0" db:"success" json:"success,omitempty"`
+	Error   *QuireError `thrift:"error,1" db:"error" json:"error,omitempty"`
+}
+
+func NewBrokerAlterQueueResult() *BrokerAlterQueueResult {
+	return &BrokerAlterQueueResult{}
+}
+
+var BrokerAlterQueueResult_Success_DEFAULT *Queue
+
+func (p *BrokerAlterQueueResult) GetSuccess() *Queue {
+	if !p.IsSetSuccess() {
+		return BrokerAlterQueueResult_Success_DEFAULT
+	}
+	return p.Success
+}
+
+var BrokerAlterQueueResult_Error_DEFAULT *QuireError
+
+func (p *BrokerAlterQueueResult) GetError() *QuireError {
+	if !p.IsSetError() {
+		return BrokerAlterQueueResult_Error_DEFAULT
+	}
+	return p.Error
+}
+func (p *BrokerAlterQueueResult) IsSetSuccess() bool {
+	return p.Success != nil
+}
+
+func (p *BrokerAlterQueueResult) IsSetError() bool {
+	return p.Error != nil
+}
+
+func (p *BrokerAlterQueueResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 0:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField0(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *BrokerAlterQueueResult) ReadField0(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Success = &Queue{}
+	if err := p.Success.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Success), err)
+	}
+	return nil
+}
+
+func (p *BrokerAlterQueueResult) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Error = &QuireError{}
+	if err := p.Error.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
+	}
+	return nil
+}
+
+func (p *BrokerAlterQueueResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "alterQueue_result"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField0(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *BrokerAlterQueueResult) writeField0(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetSuccess() {
+		if err := oprot.WriteFieldBegin(ctx, "success", thrift.STRUCT, 0); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 0:success: ", p), err)
+		}
+		if err := p.Success.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Success), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 0:success: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *BrokerAlterQueueResult) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetError() {
+		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
+		}
+		if err := p.Error.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Error), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 1:error: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *BrokerAlterQueueResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BrokerAlterQueueResult(%+v)", *p)
+}
+
+// Attributes:
+//   - Queue
+//   - QueueID
+//   - Paused
+type BrokerPauseQueueArgs struct {
+	Queue   string `thrift:"queue,1" db:"queue" json:"queue"`
+	QueueID int64  `thrift:"queue_id,2" db:"queue_id" json:"queue_id"`
+	Paused  bool   `thrift:"paused,3" db:"paused" json:"paused"`
+}
+
+func NewBrokerPauseQueueArgs() *BrokerPauseQueueArgs {
+	return &BrokerPauseQueueArgs{}
+}
+
+func (p *BrokerPauseQueueArgs) GetQueue() string {
+	return p.Queue
+}
+
+func (p *BrokerPauseQueueArgs) GetQueueID() int64 {
+	return p.QueueID
+}
+
+func (p *BrokerPauseQueueArgs) GetPaused() bool {
+	return p.Paused
+}
+func (p *BrokerPauseQueueArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *BrokerPauseQueueArgs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Queue = v
+	}
+	return nil
+}
+
+func (p *BrokerPauseQueueArgs) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.QueueID = v
+	}
+	return nil
+}
+
+func (p *BrokerPauseQueueArgs) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Paused = v
+	}
+	return nil
+}
+
+func (p *BrokerPauseQueueArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "pauseQueue_args"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *BrokerPauseQueueArgs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "queue", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:queue: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Queue)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.queue (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:queue: ", p), err)
+	}
+	return err
+}
+
+func (p *BrokerPauseQueueArgs) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "queue_id", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:queue_id: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.QueueID)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.queue_id (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:queue_id: ", p), err)
+	}
+	return err
+}
+
+func (p *BrokerPauseQueueArgs) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "paused", thrift.BOOL, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:paused: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Paused)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.paused (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:paused: ", p), err)
+	}
+	return err
+}
+
+func (p *BrokerPauseQueueArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BrokerPauseQueueArgs(%+v)", *p)
+}
+
+// Attributes:
+//   - Error
+type BrokerPauseQueueResult struct {
+	Error *QuireError `thrift:"error,1" db:"error" json:"error,omitempty"`
+}
+
+func NewBrokerPauseQueueResult() *BrokerPauseQueueResult {
+	return &BrokerPauseQueueResult{}
+}
+
+var BrokerPauseQueueResult_Error_DEFAULT *QuireError
+
+func (p *BrokerPauseQueueResult) GetError() *QuireError {
+	if !p.IsSetError() {
+		return BrokerPauseQueueResult_Error_DEFAULT
+	}
+	return p.Error
+}
+func (p *BrokerPauseQueueResult) IsSetError() bool {
+	return p.Error != nil
+}
+
+func (p *BrokerPauseQueueResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *BrokerPauseQueueResult) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Error = &QuireError{}
+	if err := p.Error.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
+	}
+	return nil
+}
+
+func (p *BrokerPauseQueueResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "pauseQueue_result"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *BrokerPauseQueueResult) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetError() {
+		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
+		}
+		if err := p.Error.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Error), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 1:error: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *BrokerPauseQueueResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BrokerPauseQueueResult(%+v)", *p)
+}
+
+// Attributes:
+//   - Queue
+//   - QueueID
+type BrokerQueueEndsArgs struct {
+	Queue   string `thrift:"queue,1" db:"queue" json:"queue"`
+	QueueID int64  `thrift:"queue_id,2" db:"queue_id" json:"queue_id"`
+}
+
+func NewBrokerQueueEndsArgs() *BrokerQueueEndsArgs {
+	return &BrokerQueueEndsArgs{}
+}
+
+func (p *BrokerQueueEndsArgs) GetQueue() string {
+	return p.Queue
+}
+
+func (p *BrokerQueueEndsArgs) GetQueueID() int64 {
+	return p.QueueID
+}
+func (p *BrokerQueueEndsArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *BrokerQueueEndsArgs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Queue = v
+	}
+	return nil
+}
+
+func (p *BrokerQueueEndsArgs) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.QueueID = v
+	}
+	return nil
+}
+
+func (p *BrokerQueueEndsArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "queueEnds_args"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *BrokerQueueEndsArgs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "queue", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:queue: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Queue)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.queue (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:queue: ", p), err)
+	}
+	return err
+}
+
+func (p *BrokerQueueEndsArgs) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "queue_id", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:queue_id: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.QueueID)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.queue_id (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:queue_id: ", p), err)
+	}
+	return err
+}
+
+func (p *BrokerQueueEndsArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BrokerQueueEndsArgs(%+v)", *p)
+}
+
+// Attributes:
+//   - Success
+//   - Error
+type BrokerQueueEndsResult struct {
+	Success []int64     `thrift:"success,0" db:"success" json:"success,omitempty"`
+	Error   *QuireError `thrift:"error,1" db:"error" json:"error,omitempty"`
+}
+
+func NewBrokerQueueEndsResult() *BrokerQueueEndsResult {
+	return &BrokerQueueEndsResult{}
+}
+
+var BrokerQueueEndsResult_Success_DEFAULT []int64
+
+func (p *BrokerQueueEndsResult) GetSuccess() []int64 {
+	return p.Success
+}
+
+var BrokerQueueEndsResult_Error_DEFAULT *QuireError
+
+func (p *BrokerQueueEndsResult) GetError() *QuireError {
+	if !p.IsSetError() {
+		return BrokerQueueEndsResult_Error_DEFAULT
+	}
+	return p.Error
+}
+func (p *BrokerQueueEndsResult) IsSetSuccess() bool {
+	return p.Success != nil
+}
+
+func (p *BrokerQueueEndsResult) IsSetError() bool {
+	return p.Error != nil
+}
+
+func (p *BrokerQueueEndsResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 0:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField0(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *BrokerQueueEndsResult) ReadField0(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]int64, 0, size)
+	p.Success = tSlice
+	for i := 0; i < size; i++ {
+		var _elem365 int64
+		if v, err := iprot.ReadI64(ctx); err != nil {
+			return thrift.PrependError("error reading field 0: ", err)
+		} else {
+			_elem365 = v
+		}
+		p.Success = append(p.Success, _elem365)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *BrokerQueueEndsResult) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Error = &QuireError{}
+	if err := p.Error.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
+	}
+	return nil
+}
+
+func (p *BrokerQueueEndsResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "queueEnds_result"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField0(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *BrokerQueueEndsResult) writeField0(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetSuccess() {
+		if err := oprot.WriteFieldBegin(ctx, "success", thrift.LIST, 0); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 0:success: ", p), err)
+		}
+		if err := oprot.WriteListBegin(ctx, thrift.I64, len(p.Success)); err != nil {
+			return thrift.PrependError("error writing list begin: ", err)
+		}
+		for _, v := range p.Success {
+			if err := oprot.WriteI64(ctx, int64(v)); err != nil {
+				return thrift.PrependError(fmt.Sprintf("%T. (0) field write error: ", p), err)
+			}
+		}
+		if err := oprot.WriteListEnd(ctx); err != nil {
+			return thrift.PrependError("error writing list end: ", err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 0:success: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *BrokerQueueEndsResult) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetError() {
+		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
+		}
+		if err := p.Error.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Error), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 1:error: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *BrokerQueueEndsResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BrokerQueueEndsResult(%+v)", *p)
+}
+
+// Attributes:
+//   - Queue
+//   - QueueID
+//   - Ends
+type BrokerPurgeQueueArgs struct {
+	Queue   string  `thrift:"queue,1" db:"queue" json:"queue"`
+	QueueID int64   `thrift:"queue_id,2" db:"queue_id" json:"queue_id"`
+	Ends    []int64 `thrift:"ends,3" db:"ends" json:"ends"`
+}
+
+func NewBrokerPurgeQueueArgs() *BrokerPurgeQueueArgs {
+	return &BrokerPurgeQueueArgs{}
+}
+
+func (p *BrokerPurgeQueueArgs) GetQueue() string {
+	return p.Queue
+}
+
+func (p *BrokerPurgeQueueArgs) GetQueueID() int64 {
+	return p.QueueID
+}
+
+func (p *BrokerPurgeQueueArgs) GetEnds() []int64 {
+	return p.Ends
+}
+func (p *BrokerPurgeQueueArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *BrokerPurgeQueueArgs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Queue = v
+	}
+	return nil
+}
+
+func (p *BrokerPurgeQueueArgs) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.QueueID = v
+	}
+	return nil
+}
+
+func (p *BrokerPurgeQueueArgs) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]int64, 0, size)
+	p.Ends = tSlice
+	for i := 0; i < size; i++ {
+		var _elem366 int64
+		if v, err := iprot.ReadI64(ctx); err != nil {
+			return thrift.PrependError("error reading field 0: ", err)
+		} else {
+			_elem366 = v
+		}
+		p.Ends = append(p.Ends, _elem366)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *BrokerPurgeQueueArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "purgeQueue_args"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *BrokerPurgeQueueArgs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "queue", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:queue: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Queue)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.queue (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:queue: ", p), err)
+	}
+	return err
+}
+
+func (p *BrokerPurgeQueueArgs) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "queue_id", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:queue_id: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.QueueID)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.queue_id (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:queue_id: ", p), err)
+	}
+	return err
+}
+
+func (p *BrokerPurgeQueueArgs) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "ends", thrift.LIST, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:ends: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.I64, len(p.Ends)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Ends {
+		if err := oprot.WriteI64(ctx, int64(v)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T. (0) field write error: ", p), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:ends: ", p), err)
+	}
+	return err
+}
+
+func (p *BrokerPurgeQueueArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BrokerPurgeQueueArgs(%+v)", *p)
+}
+
+// Attributes:
+//   - Error
+type BrokerPurgeQueueResult struct {
+	Error *QuireError `thrift:"error,1" db:"error" json:"error,omitempty"`
+}
+
+func NewBrokerPurgeQueueResult() *BrokerPurgeQueueResult {
+	return &BrokerPurgeQueueResult{}
+}
+
+var BrokerPurgeQueueResult_Error_DEFAULT *QuireError
+
+func (p *BrokerPurgeQueueResult) GetError() *QuireError {
+	if !p.IsSetError() {
+		return BrokerPurgeQueueResult_Error_DEFAULT
+	}
+	return p.Error
+}
+func (p *BrokerPurgeQueueResult) IsSetError() bool {
+	return p.Error != nil
+}
+
+func (p *BrokerPurgeQueueResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *BrokerPurgeQueueResult) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Error = &QuireError{}
+	if err := p.Error.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
+	}
+	return nil
+}
+
+func (p *BrokerPurgeQueueResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "purgeQueue_result"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *BrokerPurgeQueueResult) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetError() {
+		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
+		}
+		if err := p.Error.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Error), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 1:error: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *BrokerPurgeQueueResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BrokerPurgeQueueResult(%+v)", *p)
+}
+
+// Attributes:
+//   - Request
+type BrokerListJobsArgs struct {
+	Request *ListJobsRequest `thrift:"request,1" db:"request" json:"request"`
+}
+
+func NewBrokerListJobsArgs() *BrokerListJobsArgs {
+	return &BrokerListJobsArgs{}
+}
+
+var BrokerListJobsArgs_Request_DEFAULT *ListJobsRequest
+
+func (p *BrokerListJobsArgs) GetRequest() *ListJobsRequest {
+	if !p.IsSetRequest() {
+		return BrokerListJobsArgs_Request_DEFAULT
+	}
+	return p.Request
+}
+func (p *BrokerListJobsArgs) IsSetRequest() bool {
+	return p.Request != nil
+}
+
+func (p *BrokerListJobsArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *BrokerListJobsArgs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Request = &ListJobsRequest{}
+	if err := p.Request.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Request), err)
+	}
+	return nil
+}
+
+func (p *BrokerListJobsArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "listJobs_args"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *BrokerListJobsArgs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "request", thrift.STRUCT, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:request: ", p), err)
+	}
+	if err := p.Request.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Request), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:request: ", p), err)
+	}
+	return err
+}
+
+func (p *BrokerListJobsArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BrokerListJobsArgs(%+v)", *p)
+}
+
+// Attributes:
+//   - Success
+//   - Error
+type BrokerListJobsResult struct {
+	Success *JobPage    `thrift:"success,0" db:"success" json:"success,omitempty"`
+	Error   *QuireError `thrift:"error,1" db:"error" json:"error,omitempty"`
+}
+
+func NewBrokerListJobsResult() *BrokerListJobsResult {
+	return &BrokerListJobsResult{}
+}
+
+var BrokerListJobsResult_Success_DEFAULT *JobPage
+
+func (p *BrokerListJobsResult) GetSuccess() *JobPage {
+	if !p.IsSetSuccess() {
+		return BrokerListJobsResult_Success_DEFAULT
+	}
+	return p.Success
+}
+
+var BrokerListJobsResult_Error_DEFAULT *QuireError
+
+func (p *BrokerListJobsResult) GetError() *QuireError {
+	if !p.IsSetError() {
+		return BrokerListJobsResult_Error_DEFAULT
+	}
+	return p.Error
+}
+func (p *BrokerListJobsResult) IsSetSuccess() bool {
+	return p.Success != nil
+}
+
+func (p *BrokerListJobsResult) IsSetError() bool {
+	return p.Error != nil
+}
+
+func (p *BrokerListJobsResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 0:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField0(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *BrokerListJobsResult) ReadField0(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Success = &JobPage{}
+	if err := p.Success.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Success), err)
+	}
+	return nil
+}
+
+func (p *BrokerListJobsResult) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Error = &QuireError{}
+	if err := p.Error.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
+	}
+	return nil
+}
+
+func (p *BrokerListJobsResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "listJobs_result"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField0(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *BrokerListJobsResult) writeField0(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetSuccess() {
+		if err := oprot.WriteFieldBegin(ctx, "success", thrift.STRUCT, 0); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 0:success: ", p), err)
+		}
+		if err := p.Success.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Success), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 0:success: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *BrokerListJobsResult) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetError() {
+		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
+		}
+		if err := p.Error.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Error), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 1:error: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *BrokerListJobsResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BrokerListJobsResult(%+v)", *p)
+}
+
+// Attributes:
+//   - Queue
+//   - QueueID
+//   - Action
+//   - Jobs
+type BrokerChangeJobsArgs struct {
+	Queue   string    `thrift:"queue,1" db:"queue" json:"queue"`
+	QueueID int64     `thrift:"queue_id,2" db:"queue_id" json:"queue_id"`
+	Action  JobAction `thrift:"action,3" db:"action" json:"action"`
+	Jobs    []*JobId  `thrift:"jobs,4" db:"jobs" json:"jobs"`
+}
+
+func NewBrokerChangeJobsArgs() *BrokerChangeJobsArgs {
+	return &BrokerChangeJobsArgs{}
+}
+
+func (p *BrokerChangeJobsArgs) GetQueue() string {
+	return p.Queue
+}
+
+func (p *BrokerChangeJobsArgs) GetQueueID() int64 {
+	return p.QueueID
+}
+
+func (p *BrokerChangeJobsArgs) GetAction() JobAction {
+	return p.Action
+}
+
+func (p *BrokerChangeJobsArgs) GetJobs() []*JobId {
+	return p.Jobs
+}
+func (p *BrokerChangeJobsArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *BrokerChangeJobsArgs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Queue = v
+	}
+	return nil
+}
+
+func (p *BrokerChangeJobsArgs) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.QueueID = v
+	}
+	return nil
+}
+
+func (p *BrokerChangeJobsArgs) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		temp := JobAction(v)
+		p.Action = temp
+	}
+	return nil
+}
+
+func (p *BrokerChangeJobsArgs) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*JobId, 0, size)
+	p.Jobs = tSlice
+	for i := 0; i < size; i++ {
+		_elem367 := &JobId{}
+		if err := _elem367.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem367), err)
+		}
+		p.Jobs = append(p.Jobs, _elem367)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *BrokerChangeJobsArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "changeJobs_args"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *BrokerChangeJobsArgs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "queue", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:queue: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Queue)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.queue (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:queue: ", p), err)
+	}
+	return err
+}
+
+func (p *BrokerChangeJobsArgs) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "queue_id", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:queue_id: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.QueueID)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.queue_id (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:queue_id: ", p), err)
+	}
+	return err
+}
+
+func (p *BrokerChangeJobsArgs) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "action", thrift.I32, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:action: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Action)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.action (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:action: ", p), err)
+	}
+	return err
+}
+
+func (p *BrokerChangeJobsArgs) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "jobs", thrift.LIST, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:jobs: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Jobs)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Jobs {
+		if err := v.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:jobs: ", p), err)
+	}
+	return err
+}
+
+func (p *BrokerChangeJobsArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BrokerChangeJobsArgs(%+v)", *p)
+}
+
+// Attributes:
+//   - Error
+type BrokerChangeJobsResult struct {
+	Error *QuireError `thrift:"error,1" db:"error" json:"error,omitempty"`
+}
+
+func NewBrokerChangeJobsResult() *BrokerChangeJobsResult {
+	return &BrokerChangeJobsResult{}
+}
+
+var BrokerChangeJobsResult_Error_DEFAULT *QuireError
+
+func (p *BrokerChangeJobsResult) GetError() *QuireError {
+	if !p.IsSetError() {
+		return BrokerChangeJobsResult_Error_DEFAULT
+	}
+	return p.Error
+}
+func (p *BrokerChangeJobsResult) IsSetError() bool {
+	return p.Error != nil
+}
+
+func (p *BrokerChangeJobsResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *BrokerChangeJobsResult) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Error = &QuireError{}
+	if err := p.Error.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
+	}
+	return nil
+}
+
+func (p *BrokerChangeJobsResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "changeJobs_result"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *BrokerChangeJobsResult) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetError() {
+		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
+		}
+		if err := p.Error.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Error), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 1:error: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *BrokerChangeJobsResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BrokerChangeJobsResult(%+v)", *p)
+}
+
+// Attributes:
 //   - Request
 type BrokerLeaseArgs struct {
 	Request *LeaseRequest `thrift:"request,1" db:"request" json:"request"`
@@ -32205,11 +41224,11 @@ func (p *BrokerSettleResult) ReadField0(ctx context.Context, iprot thrift.TProto
 	tSlice := make([]*SettleFailure, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem300 := &SettleFailure{}
-		if err := _elem300.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem300), err)
+		_elem368 := &SettleFailure{}
+		if err := _elem368.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem368), err)
 		}
-		p.Success = append(p.Success, _elem300)
+		p.Success = append(p.Success, _elem368)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -34106,11 +43125,11 @@ func (p *BrokerListTokensResult) ReadField0(ctx context.Context, iprot thrift.TP
 	tSlice := make([]*Token, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem301 := &Token{}
-		if err := _elem301.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem301), err)
+		_elem369 := &Token{}
+		if err := _elem369.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem369), err)
 		}
-		p.Success = append(p.Success, _elem301)
+		p.Success = append(p.Success, _elem369)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -34461,12 +43480,15 @@ type Admin interface { //The calls of Broker that change something, each with a 
 	//  - Request
 	//  - Call
 	AlterTopic(ctx context.Context, request *AlterTopicRequest, call *Call) (_r *Topic, _err error)
+	// Only with `force` does it remove partitions of a topic that Kafka clients have used. They cannot read those.
+	//
 	// Parameters:
 	//  - Topic
 	//  - TopicID
 	//  - Partitions
+	//  - Force
 	//  - Call
-	ResizeTopic(ctx context.Context, topic string, topic_id int64, partitions int32, call *Call) (_r *Topic, _err error)
+	ResizeTopic(ctx context.Context, topic string, topic_id int64, partitions int32, force bool, call *Call) (_r *Topic, _err error)
 	// Parameters:
 	//  - Group
 	//  - Member
@@ -34506,6 +43528,31 @@ type Admin interface { //The calls of Broker that change something, each with a 
 	//  - QueueID
 	//  - Call
 	RedriveQueue(ctx context.Context, queue string, queue_id int64, call *Call) (_r int64, _err error)
+	// Parameters:
+	//  - Queue
+	//  - QueueID
+	//  - Settings
+	//  - Call
+	AlterQueue(ctx context.Context, queue string, queue_id int64, settings *QueueSettings, call *Call) (_r *Queue, _err error)
+	// Parameters:
+	//  - Queue
+	//  - QueueID
+	//  - Paused
+	//  - Call
+	PauseQueue(ctx context.Context, queue string, queue_id int64, paused bool, call *Call) (_err error)
+	// Parameters:
+	//  - Queue
+	//  - QueueID
+	//  - Ends
+	//  - Call
+	PurgeQueue(ctx context.Context, queue string, queue_id int64, ends []int64, call *Call) (_err error)
+	// Parameters:
+	//  - Queue
+	//  - QueueID
+	//  - Action
+	//  - Jobs
+	//  - Call
+	ChangeJobs(ctx context.Context, queue string, queue_id int64, action JobAction, jobs []*JobId, call *Call) (_err error)
 	// Parameters:
 	//  - Topic
 	//  - TopicID
@@ -34582,23 +43629,23 @@ func (p *AdminClient) SetLastResponseMeta_(meta thrift.ResponseMeta) {
 //   - Request
 //   - Call
 func (p *AdminClient) CreateTopic(ctx context.Context, request *CreateTopicRequest, call *Call) (_r *Topic, _err error) {
-	var _args302 AdminCreateTopicArgs
-	_args302.Request = request
-	_args302.Call = call
-	var _result304 AdminCreateTopicResult
-	var _meta303 thrift.ResponseMeta
-	_meta303, _err = p.Client_().Call(ctx, "createTopic", &_args302, &_result304)
-	p.SetLastResponseMeta_(_meta303)
+	var _args370 AdminCreateTopicArgs
+	_args370.Request = request
+	_args370.Call = call
+	var _result372 AdminCreateTopicResult
+	var _meta371 thrift.ResponseMeta
+	_meta371, _err = p.Client_().Call(ctx, "createTopic", &_args370, &_result372)
+	p.SetLastResponseMeta_(_meta371)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result304.Error != nil:
-		return _r, _result304.Error
+	case _result372.Error != nil:
+		return _r, _result372.Error
 	}
 
-	if _ret305 := _result304.GetSuccess(); _ret305 != nil {
-		return _ret305, nil
+	if _ret373 := _result372.GetSuccess(); _ret373 != nil {
+		return _ret373, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "createTopic failed: unknown result")
 }
@@ -34608,20 +43655,20 @@ func (p *AdminClient) CreateTopic(ctx context.Context, request *CreateTopicReque
 //   - TopicID
 //   - Call
 func (p *AdminClient) DeleteTopic(ctx context.Context, topic string, topic_id int64, call *Call) (_err error) {
-	var _args306 AdminDeleteTopicArgs
-	_args306.Topic = topic
-	_args306.TopicID = topic_id
-	_args306.Call = call
-	var _result308 AdminDeleteTopicResult
-	var _meta307 thrift.ResponseMeta
-	_meta307, _err = p.Client_().Call(ctx, "deleteTopic", &_args306, &_result308)
-	p.SetLastResponseMeta_(_meta307)
+	var _args374 AdminDeleteTopicArgs
+	_args374.Topic = topic
+	_args374.TopicID = topic_id
+	_args374.Call = call
+	var _result376 AdminDeleteTopicResult
+	var _meta375 thrift.ResponseMeta
+	_meta375, _err = p.Client_().Call(ctx, "deleteTopic", &_args374, &_result376)
+	p.SetLastResponseMeta_(_meta375)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result308.Error != nil:
-		return _result308.Error
+	case _result376.Error != nil:
+		return _result376.Error
 	}
 
 	return nil
@@ -34631,52 +43678,56 @@ func (p *AdminClient) DeleteTopic(ctx context.Context, topic string, topic_id in
 //   - Request
 //   - Call
 func (p *AdminClient) AlterTopic(ctx context.Context, request *AlterTopicRequest, call *Call) (_r *Topic, _err error) {
-	var _args309 AdminAlterTopicArgs
-	_args309.Request = request
-	_args309.Call = call
-	var _result311 AdminAlterTopicResult
-	var _meta310 thrift.ResponseMeta
-	_meta310, _err = p.Client_().Call(ctx, "alterTopic", &_args309, &_result311)
-	p.SetLastResponseMeta_(_meta310)
+	var _args377 AdminAlterTopicArgs
+	_args377.Request = request
+	_args377.Call = call
+	var _result379 AdminAlterTopicResult
+	var _meta378 thrift.ResponseMeta
+	_meta378, _err = p.Client_().Call(ctx, "alterTopic", &_args377, &_result379)
+	p.SetLastResponseMeta_(_meta378)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result311.Error != nil:
-		return _r, _result311.Error
+	case _result379.Error != nil:
+		return _r, _result379.Error
 	}
 
-	if _ret312 := _result311.GetSuccess(); _ret312 != nil {
-		return _ret312, nil
+	if _ret380 := _result379.GetSuccess(); _ret380 != nil {
+		return _ret380, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "alterTopic failed: unknown result")
 }
 
+// Only with `force` does it remove partitions of a topic that Kafka clients have used. They cannot read those.
+//
 // Parameters:
 //   - Topic
 //   - TopicID
 //   - Partitions
+//   - Force
 //   - Call
-func (p *AdminClient) ResizeTopic(ctx context.Context, topic string, topic_id int64, partitions int32, call *Call) (_r *Topic, _err error) {
-	var _args313 AdminResizeTopicArgs
-	_args313.Topic = topic
-	_args313.TopicID = topic_id
-	_args313.Partitions = partitions
-	_args313.Call = call
-	var _result315 AdminResizeTopicResult
-	var _meta314 thrift.ResponseMeta
-	_meta314, _err = p.Client_().Call(ctx, "resizeTopic", &_args313, &_result315)
-	p.SetLastResponseMeta_(_meta314)
+func (p *AdminClient) ResizeTopic(ctx context.Context, topic string, topic_id int64, partitions int32, force bool, call *Call) (_r *Topic, _err error) {
+	var _args381 AdminResizeTopicArgs
+	_args381.Topic = topic
+	_args381.TopicID = topic_id
+	_args381.Partitions = partitions
+	_args381.Force = force
+	_args381.Call = call
+	var _result383 AdminResizeTopicResult
+	var _meta382 thrift.ResponseMeta
+	_meta382, _err = p.Client_().Call(ctx, "resizeTopic", &_args381, &_result383)
+	p.SetLastResponseMeta_(_meta382)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result315.Error != nil:
-		return _r, _result315.Error
+	case _result383.Error != nil:
+		return _r, _result383.Error
 	}
 
-	if _ret316 := _result315.GetSuccess(); _ret316 != nil {
-		return _ret316, nil
+	if _ret384 := _result383.GetSuccess(); _ret384 != nil {
+		return _ret384, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "resizeTopic failed: unknown result")
 }
@@ -34687,21 +43738,21 @@ func (p *AdminClient) ResizeTopic(ctx context.Context, topic string, topic_id in
 //   - Token
 //   - Call
 func (p *AdminClient) LeaveGroup(ctx context.Context, group string, member string, token int64, call *Call) (_err error) {
-	var _args317 AdminLeaveGroupArgs
-	_args317.Group = group
-	_args317.Member = member
-	_args317.Token = token
-	_args317.Call = call
-	var _result319 AdminLeaveGroupResult
-	var _meta318 thrift.ResponseMeta
-	_meta318, _err = p.Client_().Call(ctx, "leaveGroup", &_args317, &_result319)
-	p.SetLastResponseMeta_(_meta318)
+	var _args385 AdminLeaveGroupArgs
+	_args385.Group = group
+	_args385.Member = member
+	_args385.Token = token
+	_args385.Call = call
+	var _result387 AdminLeaveGroupResult
+	var _meta386 thrift.ResponseMeta
+	_meta386, _err = p.Client_().Call(ctx, "leaveGroup", &_args385, &_result387)
+	p.SetLastResponseMeta_(_meta386)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result319.Error != nil:
-		return _result319.Error
+	case _result387.Error != nil:
+		return _result387.Error
 	}
 
 	return nil
@@ -34714,22 +43765,22 @@ func (p *AdminClient) LeaveGroup(ctx context.Context, group string, member strin
 //   - Moves
 //   - Call
 func (p *AdminClient) SeekGroup(ctx context.Context, group string, topic string, topic_id int64, moves []*CursorMove, call *Call) (_err error) {
-	var _args320 AdminSeekGroupArgs
-	_args320.Group = group
-	_args320.Topic = topic
-	_args320.TopicID = topic_id
-	_args320.Moves = moves
-	_args320.Call = call
-	var _result322 AdminSeekGroupResult
-	var _meta321 thrift.ResponseMeta
-	_meta321, _err = p.Client_().Call(ctx, "seekGroup", &_args320, &_result322)
-	p.SetLastResponseMeta_(_meta321)
+	var _args388 AdminSeekGroupArgs
+	_args388.Group = group
+	_args388.Topic = topic
+	_args388.TopicID = topic_id
+	_args388.Moves = moves
+	_args388.Call = call
+	var _result390 AdminSeekGroupResult
+	var _meta389 thrift.ResponseMeta
+	_meta389, _err = p.Client_().Call(ctx, "seekGroup", &_args388, &_result390)
+	p.SetLastResponseMeta_(_meta389)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result322.Error != nil:
-		return _result322.Error
+	case _result390.Error != nil:
+		return _result390.Error
 	}
 
 	return nil
@@ -34739,19 +43790,19 @@ func (p *AdminClient) SeekGroup(ctx context.Context, group string, topic string,
 //   - Group
 //   - Call
 func (p *AdminClient) DeleteGroup(ctx context.Context, group string, call *Call) (_err error) {
-	var _args323 AdminDeleteGroupArgs
-	_args323.Group = group
-	_args323.Call = call
-	var _result325 AdminDeleteGroupResult
-	var _meta324 thrift.ResponseMeta
-	_meta324, _err = p.Client_().Call(ctx, "deleteGroup", &_args323, &_result325)
-	p.SetLastResponseMeta_(_meta324)
+	var _args391 AdminDeleteGroupArgs
+	_args391.Group = group
+	_args391.Call = call
+	var _result393 AdminDeleteGroupResult
+	var _meta392 thrift.ResponseMeta
+	_meta392, _err = p.Client_().Call(ctx, "deleteGroup", &_args391, &_result393)
+	p.SetLastResponseMeta_(_meta392)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result325.Error != nil:
-		return _result325.Error
+	case _result393.Error != nil:
+		return _result393.Error
 	}
 
 	return nil
@@ -34763,21 +43814,21 @@ func (p *AdminClient) DeleteGroup(ctx context.Context, group string, call *Call)
 //   - TopicID
 //   - Call
 func (p *AdminClient) DeleteCursors(ctx context.Context, group string, topic string, topic_id int64, call *Call) (_err error) {
-	var _args326 AdminDeleteCursorsArgs
-	_args326.Group = group
-	_args326.Topic = topic
-	_args326.TopicID = topic_id
-	_args326.Call = call
-	var _result328 AdminDeleteCursorsResult
-	var _meta327 thrift.ResponseMeta
-	_meta327, _err = p.Client_().Call(ctx, "deleteCursors", &_args326, &_result328)
-	p.SetLastResponseMeta_(_meta327)
+	var _args394 AdminDeleteCursorsArgs
+	_args394.Group = group
+	_args394.Topic = topic
+	_args394.TopicID = topic_id
+	_args394.Call = call
+	var _result396 AdminDeleteCursorsResult
+	var _meta395 thrift.ResponseMeta
+	_meta395, _err = p.Client_().Call(ctx, "deleteCursors", &_args394, &_result396)
+	p.SetLastResponseMeta_(_meta395)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result328.Error != nil:
-		return _result328.Error
+	case _result396.Error != nil:
+		return _result396.Error
 	}
 
 	return nil
@@ -34789,25 +43840,25 @@ func (p *AdminClient) DeleteCursors(ctx context.Context, group string, topic str
 //   - Token
 //   - Call
 func (p *AdminClient) CreateQueue(ctx context.Context, name string, settings *QueueSettings, token int64, call *Call) (_r *Queue, _err error) {
-	var _args329 AdminCreateQueueArgs
-	_args329.Name = name
-	_args329.Settings = settings
-	_args329.Token = token
-	_args329.Call = call
-	var _result331 AdminCreateQueueResult
-	var _meta330 thrift.ResponseMeta
-	_meta330, _err = p.Client_().Call(ctx, "createQueue", &_args329, &_result331)
-	p.SetLastResponseMeta_(_meta330)
+	var _args397 AdminCreateQueueArgs
+	_args397.Name = name
+	_args397.Settings = settings
+	_args397.Token = token
+	_args397.Call = call
+	var _result399 AdminCreateQueueResult
+	var _meta398 thrift.ResponseMeta
+	_meta398, _err = p.Client_().Call(ctx, "createQueue", &_args397, &_result399)
+	p.SetLastResponseMeta_(_meta398)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result331.Error != nil:
-		return _r, _result331.Error
+	case _result399.Error != nil:
+		return _r, _result399.Error
 	}
 
-	if _ret332 := _result331.GetSuccess(); _ret332 != nil {
-		return _ret332, nil
+	if _ret400 := _result399.GetSuccess(); _ret400 != nil {
+		return _ret400, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "createQueue failed: unknown result")
 }
@@ -34817,20 +43868,20 @@ func (p *AdminClient) CreateQueue(ctx context.Context, name string, settings *Qu
 //   - QueueID
 //   - Call
 func (p *AdminClient) DeleteQueue(ctx context.Context, queue string, queue_id int64, call *Call) (_err error) {
-	var _args333 AdminDeleteQueueArgs
-	_args333.Queue = queue
-	_args333.QueueID = queue_id
-	_args333.Call = call
-	var _result335 AdminDeleteQueueResult
-	var _meta334 thrift.ResponseMeta
-	_meta334, _err = p.Client_().Call(ctx, "deleteQueue", &_args333, &_result335)
-	p.SetLastResponseMeta_(_meta334)
+	var _args401 AdminDeleteQueueArgs
+	_args401.Queue = queue
+	_args401.QueueID = queue_id
+	_args401.Call = call
+	var _result403 AdminDeleteQueueResult
+	var _meta402 thrift.ResponseMeta
+	_meta402, _err = p.Client_().Call(ctx, "deleteQueue", &_args401, &_result403)
+	p.SetLastResponseMeta_(_meta402)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result335.Error != nil:
-		return _result335.Error
+	case _result403.Error != nil:
+		return _result403.Error
 	}
 
 	return nil
@@ -34841,23 +43892,132 @@ func (p *AdminClient) DeleteQueue(ctx context.Context, queue string, queue_id in
 //   - QueueID
 //   - Call
 func (p *AdminClient) RedriveQueue(ctx context.Context, queue string, queue_id int64, call *Call) (_r int64, _err error) {
-	var _args336 AdminRedriveQueueArgs
-	_args336.Queue = queue
-	_args336.QueueID = queue_id
-	_args336.Call = call
-	var _result338 AdminRedriveQueueResult
-	var _meta337 thrift.ResponseMeta
-	_meta337, _err = p.Client_().Call(ctx, "redriveQueue", &_args336, &_result338)
-	p.SetLastResponseMeta_(_meta337)
+	var _args404 AdminRedriveQueueArgs
+	_args404.Queue = queue
+	_args404.QueueID = queue_id
+	_args404.Call = call
+	var _result406 AdminRedriveQueueResult
+	var _meta405 thrift.ResponseMeta
+	_meta405, _err = p.Client_().Call(ctx, "redriveQueue", &_args404, &_result406)
+	p.SetLastResponseMeta_(_meta405)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result338.Error != nil:
-		return _r, _result338.Error
+	case _result406.Error != nil:
+		return _r, _result406.Error
 	}
 
-	return _result338.GetSuccess(), nil
+	return _result406.GetSuccess(), nil
+}
+
+// Parameters:
+//   - Queue
+//   - QueueID
+//   - Settings
+//   - Call
+func (p *AdminClient) AlterQueue(ctx context.Context, queue string, queue_id int64, settings *QueueSettings, call *Call) (_r *Queue, _err error) {
+	var _args407 AdminAlterQueueArgs
+	_args407.Queue = queue
+	_args407.QueueID = queue_id
+	_args407.Settings = settings
+	_args407.Call = call
+	var _result409 AdminAlterQueueResult
+	var _meta408 thrift.ResponseMeta
+	_meta408, _err = p.Client_().Call(ctx, "alterQueue", &_args407, &_result409)
+	p.SetLastResponseMeta_(_meta408)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result409.Error != nil:
+		return _r, _result409.Error
+	}
+
+	if _ret410 := _result409.GetSuccess(); _ret410 != nil {
+		return _ret410, nil
+	}
+	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "alterQueue failed: unknown result")
+}
+
+// Parameters:
+//   - Queue
+//   - QueueID
+//   - Paused
+//   - Call
+func (p *AdminClient) PauseQueue(ctx context.Context, queue string, queue_id int64, paused bool, call *Call) (_err error) {
+	var _args411 AdminPauseQueueArgs
+	_args411.Queue = queue
+	_args411.QueueID = queue_id
+	_args411.Paused = paused
+	_args411.Call = call
+	var _result413 AdminPauseQueueResult
+	var _meta412 thrift.ResponseMeta
+	_meta412, _err = p.Client_().Call(ctx, "pauseQueue", &_args411, &_result413)
+	p.SetLastResponseMeta_(_meta412)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result413.Error != nil:
+		return _result413.Error
+	}
+
+	return nil
+}
+
+// Parameters:
+//   - Queue
+//   - QueueID
+//   - Ends
+//   - Call
+func (p *AdminClient) PurgeQueue(ctx context.Context, queue string, queue_id int64, ends []int64, call *Call) (_err error) {
+	var _args414 AdminPurgeQueueArgs
+	_args414.Queue = queue
+	_args414.QueueID = queue_id
+	_args414.Ends = ends
+	_args414.Call = call
+	var _result416 AdminPurgeQueueResult
+	var _meta415 thrift.ResponseMeta
+	_meta415, _err = p.Client_().Call(ctx, "purgeQueue", &_args414, &_result416)
+	p.SetLastResponseMeta_(_meta415)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result416.Error != nil:
+		return _result416.Error
+	}
+
+	return nil
+}
+
+// Parameters:
+//   - Queue
+//   - QueueID
+//   - Action
+//   - Jobs
+//   - Call
+func (p *AdminClient) ChangeJobs(ctx context.Context, queue string, queue_id int64, action JobAction, jobs []*JobId, call *Call) (_err error) {
+	var _args417 AdminChangeJobsArgs
+	_args417.Queue = queue
+	_args417.QueueID = queue_id
+	_args417.Action = action
+	_args417.Jobs = jobs
+	_args417.Call = call
+	var _result419 AdminChangeJobsResult
+	var _meta418 thrift.ResponseMeta
+	_meta418, _err = p.Client_().Call(ctx, "changeJobs", &_args417, &_result419)
+	p.SetLastResponseMeta_(_meta418)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result419.Error != nil:
+		return _result419.Error
+	}
+
+	return nil
 }
 
 // Parameters:
@@ -34867,22 +44027,22 @@ func (p *AdminClient) RedriveQueue(ctx context.Context, queue string, queue_id i
 //   - Broker
 //   - Call
 func (p *AdminClient) MovePartition(ctx context.Context, topic string, topic_id int64, partition int32, broker string, call *Call) (_err error) {
-	var _args339 AdminMovePartitionArgs
-	_args339.Topic = topic
-	_args339.TopicID = topic_id
-	_args339.Partition = partition
-	_args339.Broker = broker
-	_args339.Call = call
-	var _result341 AdminMovePartitionResult
-	var _meta340 thrift.ResponseMeta
-	_meta340, _err = p.Client_().Call(ctx, "movePartition", &_args339, &_result341)
-	p.SetLastResponseMeta_(_meta340)
+	var _args420 AdminMovePartitionArgs
+	_args420.Topic = topic
+	_args420.TopicID = topic_id
+	_args420.Partition = partition
+	_args420.Broker = broker
+	_args420.Call = call
+	var _result422 AdminMovePartitionResult
+	var _meta421 thrift.ResponseMeta
+	_meta421, _err = p.Client_().Call(ctx, "movePartition", &_args420, &_result422)
+	p.SetLastResponseMeta_(_meta421)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result341.Error != nil:
-		return _result341.Error
+	case _result422.Error != nil:
+		return _result422.Error
 	}
 
 	return nil
@@ -34895,24 +44055,24 @@ func (p *AdminClient) MovePartition(ctx context.Context, topic string, topic_id 
 //   - Cancel
 //   - Call
 func (p *AdminClient) DrainNode(ctx context.Context, node string, cancel bool, call *Call) (_r *Drain, _err error) {
-	var _args342 AdminDrainNodeArgs
-	_args342.Node = node
-	_args342.Cancel = cancel
-	_args342.Call = call
-	var _result344 AdminDrainNodeResult
-	var _meta343 thrift.ResponseMeta
-	_meta343, _err = p.Client_().Call(ctx, "drainNode", &_args342, &_result344)
-	p.SetLastResponseMeta_(_meta343)
+	var _args423 AdminDrainNodeArgs
+	_args423.Node = node
+	_args423.Cancel = cancel
+	_args423.Call = call
+	var _result425 AdminDrainNodeResult
+	var _meta424 thrift.ResponseMeta
+	_meta424, _err = p.Client_().Call(ctx, "drainNode", &_args423, &_result425)
+	p.SetLastResponseMeta_(_meta424)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result344.Error != nil:
-		return _r, _result344.Error
+	case _result425.Error != nil:
+		return _r, _result425.Error
 	}
 
-	if _ret345 := _result344.GetSuccess(); _ret345 != nil {
-		return _ret345, nil
+	if _ret426 := _result425.GetSuccess(); _ret426 != nil {
+		return _ret426, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "drainNode failed: unknown result")
 }
@@ -34922,24 +44082,24 @@ func (p *AdminClient) DrainNode(ctx context.Context, node string, cancel bool, c
 //   - Confirm
 //   - Call
 func (p *AdminClient) ForgetNode(ctx context.Context, node string, confirm bool, call *Call) (_r *Forgetting, _err error) {
-	var _args346 AdminForgetNodeArgs
-	_args346.Node = node
-	_args346.Confirm = confirm
-	_args346.Call = call
-	var _result348 AdminForgetNodeResult
-	var _meta347 thrift.ResponseMeta
-	_meta347, _err = p.Client_().Call(ctx, "forgetNode", &_args346, &_result348)
-	p.SetLastResponseMeta_(_meta347)
+	var _args427 AdminForgetNodeArgs
+	_args427.Node = node
+	_args427.Confirm = confirm
+	_args427.Call = call
+	var _result429 AdminForgetNodeResult
+	var _meta428 thrift.ResponseMeta
+	_meta428, _err = p.Client_().Call(ctx, "forgetNode", &_args427, &_result429)
+	p.SetLastResponseMeta_(_meta428)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result348.Error != nil:
-		return _r, _result348.Error
+	case _result429.Error != nil:
+		return _r, _result429.Error
 	}
 
-	if _ret349 := _result348.GetSuccess(); _ret349 != nil {
-		return _ret349, nil
+	if _ret430 := _result429.GetSuccess(); _ret430 != nil {
+		return _ret430, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "forgetNode failed: unknown result")
 }
@@ -34949,24 +44109,24 @@ func (p *AdminClient) ForgetNode(ctx context.Context, node string, confirm bool,
 //   - Hash
 //   - Call
 func (p *AdminClient) CreateToken(ctx context.Context, token *Token, hash []byte, call *Call) (_r *Token, _err error) {
-	var _args350 AdminCreateTokenArgs
-	_args350.Token = token
-	_args350.Hash = hash
-	_args350.Call = call
-	var _result352 AdminCreateTokenResult
-	var _meta351 thrift.ResponseMeta
-	_meta351, _err = p.Client_().Call(ctx, "createToken", &_args350, &_result352)
-	p.SetLastResponseMeta_(_meta351)
+	var _args431 AdminCreateTokenArgs
+	_args431.Token = token
+	_args431.Hash = hash
+	_args431.Call = call
+	var _result433 AdminCreateTokenResult
+	var _meta432 thrift.ResponseMeta
+	_meta432, _err = p.Client_().Call(ctx, "createToken", &_args431, &_result433)
+	p.SetLastResponseMeta_(_meta432)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result352.Error != nil:
-		return _r, _result352.Error
+	case _result433.Error != nil:
+		return _r, _result433.Error
 	}
 
-	if _ret353 := _result352.GetSuccess(); _ret353 != nil {
-		return _ret353, nil
+	if _ret434 := _result433.GetSuccess(); _ret434 != nil {
+		return _ret434, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "createToken failed: unknown result")
 }
@@ -34976,20 +44136,20 @@ func (p *AdminClient) CreateToken(ctx context.Context, token *Token, hash []byte
 //   - ID
 //   - Call
 func (p *AdminClient) RevokeToken(ctx context.Context, name string, id int64, call *Call) (_err error) {
-	var _args354 AdminRevokeTokenArgs
-	_args354.Name = name
-	_args354.ID = id
-	_args354.Call = call
-	var _result356 AdminRevokeTokenResult
-	var _meta355 thrift.ResponseMeta
-	_meta355, _err = p.Client_().Call(ctx, "revokeToken", &_args354, &_result356)
-	p.SetLastResponseMeta_(_meta355)
+	var _args435 AdminRevokeTokenArgs
+	_args435.Name = name
+	_args435.ID = id
+	_args435.Call = call
+	var _result437 AdminRevokeTokenResult
+	var _meta436 thrift.ResponseMeta
+	_meta436, _err = p.Client_().Call(ctx, "revokeToken", &_args435, &_result437)
+	p.SetLastResponseMeta_(_meta436)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result356.Error != nil:
-		return _result356.Error
+	case _result437.Error != nil:
+		return _result437.Error
 	}
 
 	return nil
@@ -35015,24 +44175,28 @@ func (p *AdminProcessor) ProcessorMap() map[string]thrift.TProcessorFunction {
 
 func NewAdminProcessor(handler Admin) *AdminProcessor {
 
-	self357 := &AdminProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
-	self357.processorMap["createTopic"] = &adminProcessorCreateTopic{handler: handler}
-	self357.processorMap["deleteTopic"] = &adminProcessorDeleteTopic{handler: handler}
-	self357.processorMap["alterTopic"] = &adminProcessorAlterTopic{handler: handler}
-	self357.processorMap["resizeTopic"] = &adminProcessorResizeTopic{handler: handler}
-	self357.processorMap["leaveGroup"] = &adminProcessorLeaveGroup{handler: handler}
-	self357.processorMap["seekGroup"] = &adminProcessorSeekGroup{handler: handler}
-	self357.processorMap["deleteGroup"] = &adminProcessorDeleteGroup{handler: handler}
-	self357.processorMap["deleteCursors"] = &adminProcessorDeleteCursors{handler: handler}
-	self357.processorMap["createQueue"] = &adminProcessorCreateQueue{handler: handler}
-	self357.processorMap["deleteQueue"] = &adminProcessorDeleteQueue{handler: handler}
-	self357.processorMap["redriveQueue"] = &adminProcessorRedriveQueue{handler: handler}
-	self357.processorMap["movePartition"] = &adminProcessorMovePartition{handler: handler}
-	self357.processorMap["drainNode"] = &adminProcessorDrainNode{handler: handler}
-	self357.processorMap["forgetNode"] = &adminProcessorForgetNode{handler: handler}
-	self357.processorMap["createToken"] = &adminProcessorCreateToken{handler: handler}
-	self357.processorMap["revokeToken"] = &adminProcessorRevokeToken{handler: handler}
-	return self357
+	self438 := &AdminProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
+	self438.processorMap["createTopic"] = &adminProcessorCreateTopic{handler: handler}
+	self438.processorMap["deleteTopic"] = &adminProcessorDeleteTopic{handler: handler}
+	self438.processorMap["alterTopic"] = &adminProcessorAlterTopic{handler: handler}
+	self438.processorMap["resizeTopic"] = &adminProcessorResizeTopic{handler: handler}
+	self438.processorMap["leaveGroup"] = &adminProcessorLeaveGroup{handler: handler}
+	self438.processorMap["seekGroup"] = &adminProcessorSeekGroup{handler: handler}
+	self438.processorMap["deleteGroup"] = &adminProcessorDeleteGroup{handler: handler}
+	self438.processorMap["deleteCursors"] = &adminProcessorDeleteCursors{handler: handler}
+	self438.processorMap["createQueue"] = &adminProcessorCreateQueue{handler: handler}
+	self438.processorMap["deleteQueue"] = &adminProcessorDeleteQueue{handler: handler}
+	self438.processorMap["redriveQueue"] = &adminProcessorRedriveQueue{handler: handler}
+	self438.processorMap["alterQueue"] = &adminProcessorAlterQueue{handler: handler}
+	self438.processorMap["pauseQueue"] = &adminProcessorPauseQueue{handler: handler}
+	self438.processorMap["purgeQueue"] = &adminProcessorPurgeQueue{handler: handler}
+	self438.processorMap["changeJobs"] = &adminProcessorChangeJobs{handler: handler}
+	self438.processorMap["movePartition"] = &adminProcessorMovePartition{handler: handler}
+	self438.processorMap["drainNode"] = &adminProcessorDrainNode{handler: handler}
+	self438.processorMap["forgetNode"] = &adminProcessorForgetNode{handler: handler}
+	self438.processorMap["createToken"] = &adminProcessorCreateToken{handler: handler}
+	self438.processorMap["revokeToken"] = &adminProcessorRevokeToken{handler: handler}
+	return self438
 }
 
 func (p *AdminProcessor) Process(ctx context.Context, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
@@ -35045,12 +44209,12 @@ func (p *AdminProcessor) Process(ctx context.Context, iprot, oprot thrift.TProto
 	}
 	iprot.Skip(ctx, thrift.STRUCT)
 	iprot.ReadMessageEnd(ctx)
-	x358 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
+	x439 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
 	oprot.WriteMessageBegin(ctx, name, thrift.EXCEPTION, seqId)
-	x358.Write(ctx, oprot)
+	x439.Write(ctx, oprot)
 	oprot.WriteMessageEnd(ctx)
 	oprot.Flush(ctx)
-	return false, x358
+	return false, x439
 
 }
 
@@ -35059,7 +44223,7 @@ type adminProcessorCreateTopic struct {
 }
 
 func (p *adminProcessorCreateTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err359 error
+	var _write_err440 error
 	args := AdminCreateTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -35109,21 +44273,21 @@ func (p *adminProcessorCreateTopic) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc360 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createTopic: "+err2.Error())
+			_exc441 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "createTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err359 = thrift.WrapTException(err2)
+				_write_err440 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc360.Write(ctx, oprot); _write_err359 == nil && err2 != nil {
-				_write_err359 = thrift.WrapTException(err2)
+			if err2 := _exc441.Write(ctx, oprot); _write_err440 == nil && err2 != nil {
+				_write_err440 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err359 == nil && err2 != nil {
-				_write_err359 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err440 == nil && err2 != nil {
+				_write_err440 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err359 == nil && err2 != nil {
-				_write_err359 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err440 == nil && err2 != nil {
+				_write_err440 = thrift.WrapTException(err2)
 			}
-			if _write_err359 != nil {
-				return false, thrift.WrapTException(_write_err359)
+			if _write_err440 != nil {
+				return false, thrift.WrapTException(_write_err440)
 			}
 			return true, err
 		}
@@ -35132,19 +44296,19 @@ func (p *adminProcessorCreateTopic) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "createTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err359 = thrift.WrapTException(err2)
+		_write_err440 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err359 == nil && err2 != nil {
-		_write_err359 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err440 == nil && err2 != nil {
+		_write_err440 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err359 == nil && err2 != nil {
-		_write_err359 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err440 == nil && err2 != nil {
+		_write_err440 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err359 == nil && err2 != nil {
-		_write_err359 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err440 == nil && err2 != nil {
+		_write_err440 = thrift.WrapTException(err2)
 	}
-	if _write_err359 != nil {
-		return false, thrift.WrapTException(_write_err359)
+	if _write_err440 != nil {
+		return false, thrift.WrapTException(_write_err440)
 	}
 	return true, err
 }
@@ -35154,7 +44318,7 @@ type adminProcessorDeleteTopic struct {
 }
 
 func (p *adminProcessorDeleteTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err361 error
+	var _write_err442 error
 	args := AdminDeleteTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -35204,40 +44368,40 @@ func (p *adminProcessorDeleteTopic) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc362 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteTopic: "+err2.Error())
+			_exc443 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "deleteTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err361 = thrift.WrapTException(err2)
+				_write_err442 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc362.Write(ctx, oprot); _write_err361 == nil && err2 != nil {
-				_write_err361 = thrift.WrapTException(err2)
+			if err2 := _exc443.Write(ctx, oprot); _write_err442 == nil && err2 != nil {
+				_write_err442 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err361 == nil && err2 != nil {
-				_write_err361 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err442 == nil && err2 != nil {
+				_write_err442 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err361 == nil && err2 != nil {
-				_write_err361 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err442 == nil && err2 != nil {
+				_write_err442 = thrift.WrapTException(err2)
 			}
-			if _write_err361 != nil {
-				return false, thrift.WrapTException(_write_err361)
+			if _write_err442 != nil {
+				return false, thrift.WrapTException(_write_err442)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "deleteTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err361 = thrift.WrapTException(err2)
+		_write_err442 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err361 == nil && err2 != nil {
-		_write_err361 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err442 == nil && err2 != nil {
+		_write_err442 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err361 == nil && err2 != nil {
-		_write_err361 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err442 == nil && err2 != nil {
+		_write_err442 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err361 == nil && err2 != nil {
-		_write_err361 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err442 == nil && err2 != nil {
+		_write_err442 = thrift.WrapTException(err2)
 	}
-	if _write_err361 != nil {
-		return false, thrift.WrapTException(_write_err361)
+	if _write_err442 != nil {
+		return false, thrift.WrapTException(_write_err442)
 	}
 	return true, err
 }
@@ -35247,7 +44411,7 @@ type adminProcessorAlterTopic struct {
 }
 
 func (p *adminProcessorAlterTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err363 error
+	var _write_err444 error
 	args := AdminAlterTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -35297,21 +44461,21 @@ func (p *adminProcessorAlterTopic) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc364 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing alterTopic: "+err2.Error())
+			_exc445 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing alterTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "alterTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err363 = thrift.WrapTException(err2)
+				_write_err444 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc364.Write(ctx, oprot); _write_err363 == nil && err2 != nil {
-				_write_err363 = thrift.WrapTException(err2)
+			if err2 := _exc445.Write(ctx, oprot); _write_err444 == nil && err2 != nil {
+				_write_err444 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err363 == nil && err2 != nil {
-				_write_err363 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err444 == nil && err2 != nil {
+				_write_err444 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err363 == nil && err2 != nil {
-				_write_err363 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err444 == nil && err2 != nil {
+				_write_err444 = thrift.WrapTException(err2)
 			}
-			if _write_err363 != nil {
-				return false, thrift.WrapTException(_write_err363)
+			if _write_err444 != nil {
+				return false, thrift.WrapTException(_write_err444)
 			}
 			return true, err
 		}
@@ -35320,19 +44484,19 @@ func (p *adminProcessorAlterTopic) Process(ctx context.Context, seqId int32, ipr
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "alterTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err363 = thrift.WrapTException(err2)
+		_write_err444 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err363 == nil && err2 != nil {
-		_write_err363 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err444 == nil && err2 != nil {
+		_write_err444 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err363 == nil && err2 != nil {
-		_write_err363 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err444 == nil && err2 != nil {
+		_write_err444 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err363 == nil && err2 != nil {
-		_write_err363 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err444 == nil && err2 != nil {
+		_write_err444 = thrift.WrapTException(err2)
 	}
-	if _write_err363 != nil {
-		return false, thrift.WrapTException(_write_err363)
+	if _write_err444 != nil {
+		return false, thrift.WrapTException(_write_err444)
 	}
 	return true, err
 }
@@ -35342,7 +44506,7 @@ type adminProcessorResizeTopic struct {
 }
 
 func (p *adminProcessorResizeTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err365 error
+	var _write_err446 error
 	args := AdminResizeTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -35382,7 +44546,7 @@ func (p *adminProcessorResizeTopic) Process(ctx context.Context, seqId int32, ip
 	}
 
 	result := AdminResizeTopicResult{}
-	if retval, err2 := p.handler.ResizeTopic(ctx, args.Topic, args.TopicID, args.Partitions, args.Call); err2 != nil {
+	if retval, err2 := p.handler.ResizeTopic(ctx, args.Topic, args.TopicID, args.Partitions, args.Force, args.Call); err2 != nil {
 		tickerCancel()
 		err = thrift.WrapTException(err2)
 		switch v := err2.(type) {
@@ -35392,21 +44556,21 @@ func (p *adminProcessorResizeTopic) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc366 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing resizeTopic: "+err2.Error())
+			_exc447 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing resizeTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "resizeTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err365 = thrift.WrapTException(err2)
+				_write_err446 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc366.Write(ctx, oprot); _write_err365 == nil && err2 != nil {
-				_write_err365 = thrift.WrapTException(err2)
+			if err2 := _exc447.Write(ctx, oprot); _write_err446 == nil && err2 != nil {
+				_write_err446 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err365 == nil && err2 != nil {
-				_write_err365 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err446 == nil && err2 != nil {
+				_write_err446 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err365 == nil && err2 != nil {
-				_write_err365 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err446 == nil && err2 != nil {
+				_write_err446 = thrift.WrapTException(err2)
 			}
-			if _write_err365 != nil {
-				return false, thrift.WrapTException(_write_err365)
+			if _write_err446 != nil {
+				return false, thrift.WrapTException(_write_err446)
 			}
 			return true, err
 		}
@@ -35415,19 +44579,19 @@ func (p *adminProcessorResizeTopic) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "resizeTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err365 = thrift.WrapTException(err2)
+		_write_err446 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err365 == nil && err2 != nil {
-		_write_err365 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err446 == nil && err2 != nil {
+		_write_err446 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err365 == nil && err2 != nil {
-		_write_err365 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err446 == nil && err2 != nil {
+		_write_err446 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err365 == nil && err2 != nil {
-		_write_err365 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err446 == nil && err2 != nil {
+		_write_err446 = thrift.WrapTException(err2)
 	}
-	if _write_err365 != nil {
-		return false, thrift.WrapTException(_write_err365)
+	if _write_err446 != nil {
+		return false, thrift.WrapTException(_write_err446)
 	}
 	return true, err
 }
@@ -35437,7 +44601,7 @@ type adminProcessorLeaveGroup struct {
 }
 
 func (p *adminProcessorLeaveGroup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err367 error
+	var _write_err448 error
 	args := AdminLeaveGroupArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -35487,40 +44651,40 @@ func (p *adminProcessorLeaveGroup) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc368 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing leaveGroup: "+err2.Error())
+			_exc449 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing leaveGroup: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "leaveGroup", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err367 = thrift.WrapTException(err2)
+				_write_err448 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc368.Write(ctx, oprot); _write_err367 == nil && err2 != nil {
-				_write_err367 = thrift.WrapTException(err2)
+			if err2 := _exc449.Write(ctx, oprot); _write_err448 == nil && err2 != nil {
+				_write_err448 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err367 == nil && err2 != nil {
-				_write_err367 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err448 == nil && err2 != nil {
+				_write_err448 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err367 == nil && err2 != nil {
-				_write_err367 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err448 == nil && err2 != nil {
+				_write_err448 = thrift.WrapTException(err2)
 			}
-			if _write_err367 != nil {
-				return false, thrift.WrapTException(_write_err367)
+			if _write_err448 != nil {
+				return false, thrift.WrapTException(_write_err448)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "leaveGroup", thrift.REPLY, seqId); err2 != nil {
-		_write_err367 = thrift.WrapTException(err2)
+		_write_err448 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err367 == nil && err2 != nil {
-		_write_err367 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err448 == nil && err2 != nil {
+		_write_err448 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err367 == nil && err2 != nil {
-		_write_err367 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err448 == nil && err2 != nil {
+		_write_err448 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err367 == nil && err2 != nil {
-		_write_err367 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err448 == nil && err2 != nil {
+		_write_err448 = thrift.WrapTException(err2)
 	}
-	if _write_err367 != nil {
-		return false, thrift.WrapTException(_write_err367)
+	if _write_err448 != nil {
+		return false, thrift.WrapTException(_write_err448)
 	}
 	return true, err
 }
@@ -35530,7 +44694,7 @@ type adminProcessorSeekGroup struct {
 }
 
 func (p *adminProcessorSeekGroup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err369 error
+	var _write_err450 error
 	args := AdminSeekGroupArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -35580,40 +44744,40 @@ func (p *adminProcessorSeekGroup) Process(ctx context.Context, seqId int32, ipro
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc370 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing seekGroup: "+err2.Error())
+			_exc451 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing seekGroup: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "seekGroup", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err369 = thrift.WrapTException(err2)
+				_write_err450 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc370.Write(ctx, oprot); _write_err369 == nil && err2 != nil {
-				_write_err369 = thrift.WrapTException(err2)
+			if err2 := _exc451.Write(ctx, oprot); _write_err450 == nil && err2 != nil {
+				_write_err450 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err369 == nil && err2 != nil {
-				_write_err369 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err450 == nil && err2 != nil {
+				_write_err450 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err369 == nil && err2 != nil {
-				_write_err369 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err450 == nil && err2 != nil {
+				_write_err450 = thrift.WrapTException(err2)
 			}
-			if _write_err369 != nil {
-				return false, thrift.WrapTException(_write_err369)
+			if _write_err450 != nil {
+				return false, thrift.WrapTException(_write_err450)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "seekGroup", thrift.REPLY, seqId); err2 != nil {
-		_write_err369 = thrift.WrapTException(err2)
+		_write_err450 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err369 == nil && err2 != nil {
-		_write_err369 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err450 == nil && err2 != nil {
+		_write_err450 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err369 == nil && err2 != nil {
-		_write_err369 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err450 == nil && err2 != nil {
+		_write_err450 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err369 == nil && err2 != nil {
-		_write_err369 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err450 == nil && err2 != nil {
+		_write_err450 = thrift.WrapTException(err2)
 	}
-	if _write_err369 != nil {
-		return false, thrift.WrapTException(_write_err369)
+	if _write_err450 != nil {
+		return false, thrift.WrapTException(_write_err450)
 	}
 	return true, err
 }
@@ -35623,7 +44787,7 @@ type adminProcessorDeleteGroup struct {
 }
 
 func (p *adminProcessorDeleteGroup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err371 error
+	var _write_err452 error
 	args := AdminDeleteGroupArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -35673,40 +44837,40 @@ func (p *adminProcessorDeleteGroup) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc372 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteGroup: "+err2.Error())
+			_exc453 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteGroup: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "deleteGroup", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err371 = thrift.WrapTException(err2)
+				_write_err452 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc372.Write(ctx, oprot); _write_err371 == nil && err2 != nil {
-				_write_err371 = thrift.WrapTException(err2)
+			if err2 := _exc453.Write(ctx, oprot); _write_err452 == nil && err2 != nil {
+				_write_err452 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err371 == nil && err2 != nil {
-				_write_err371 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err452 == nil && err2 != nil {
+				_write_err452 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err371 == nil && err2 != nil {
-				_write_err371 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err452 == nil && err2 != nil {
+				_write_err452 = thrift.WrapTException(err2)
 			}
-			if _write_err371 != nil {
-				return false, thrift.WrapTException(_write_err371)
+			if _write_err452 != nil {
+				return false, thrift.WrapTException(_write_err452)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "deleteGroup", thrift.REPLY, seqId); err2 != nil {
-		_write_err371 = thrift.WrapTException(err2)
+		_write_err452 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err371 == nil && err2 != nil {
-		_write_err371 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err452 == nil && err2 != nil {
+		_write_err452 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err371 == nil && err2 != nil {
-		_write_err371 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err452 == nil && err2 != nil {
+		_write_err452 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err371 == nil && err2 != nil {
-		_write_err371 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err452 == nil && err2 != nil {
+		_write_err452 = thrift.WrapTException(err2)
 	}
-	if _write_err371 != nil {
-		return false, thrift.WrapTException(_write_err371)
+	if _write_err452 != nil {
+		return false, thrift.WrapTException(_write_err452)
 	}
 	return true, err
 }
@@ -35716,7 +44880,7 @@ type adminProcessorDeleteCursors struct {
 }
 
 func (p *adminProcessorDeleteCursors) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err373 error
+	var _write_err454 error
 	args := AdminDeleteCursorsArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -35766,40 +44930,40 @@ func (p *adminProcessorDeleteCursors) Process(ctx context.Context, seqId int32, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc374 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteCursors: "+err2.Error())
+			_exc455 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteCursors: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "deleteCursors", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err373 = thrift.WrapTException(err2)
+				_write_err454 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc374.Write(ctx, oprot); _write_err373 == nil && err2 != nil {
-				_write_err373 = thrift.WrapTException(err2)
+			if err2 := _exc455.Write(ctx, oprot); _write_err454 == nil && err2 != nil {
+				_write_err454 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err373 == nil && err2 != nil {
-				_write_err373 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err454 == nil && err2 != nil {
+				_write_err454 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err373 == nil && err2 != nil {
-				_write_err373 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err454 == nil && err2 != nil {
+				_write_err454 = thrift.WrapTException(err2)
 			}
-			if _write_err373 != nil {
-				return false, thrift.WrapTException(_write_err373)
+			if _write_err454 != nil {
+				return false, thrift.WrapTException(_write_err454)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "deleteCursors", thrift.REPLY, seqId); err2 != nil {
-		_write_err373 = thrift.WrapTException(err2)
+		_write_err454 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err373 == nil && err2 != nil {
-		_write_err373 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err454 == nil && err2 != nil {
+		_write_err454 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err373 == nil && err2 != nil {
-		_write_err373 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err454 == nil && err2 != nil {
+		_write_err454 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err373 == nil && err2 != nil {
-		_write_err373 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err454 == nil && err2 != nil {
+		_write_err454 = thrift.WrapTException(err2)
 	}
-	if _write_err373 != nil {
-		return false, thrift.WrapTException(_write_err373)
+	if _write_err454 != nil {
+		return false, thrift.WrapTException(_write_err454)
 	}
 	return true, err
 }
@@ -35809,7 +44973,7 @@ type adminProcessorCreateQueue struct {
 }
 
 func (p *adminProcessorCreateQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err375 error
+	var _write_err456 error
 	args := AdminCreateQueueArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -35859,21 +45023,21 @@ func (p *adminProcessorCreateQueue) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc376 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createQueue: "+err2.Error())
+			_exc457 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createQueue: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "createQueue", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err375 = thrift.WrapTException(err2)
+				_write_err456 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc376.Write(ctx, oprot); _write_err375 == nil && err2 != nil {
-				_write_err375 = thrift.WrapTException(err2)
+			if err2 := _exc457.Write(ctx, oprot); _write_err456 == nil && err2 != nil {
+				_write_err456 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err375 == nil && err2 != nil {
-				_write_err375 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err456 == nil && err2 != nil {
+				_write_err456 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err375 == nil && err2 != nil {
-				_write_err375 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err456 == nil && err2 != nil {
+				_write_err456 = thrift.WrapTException(err2)
 			}
-			if _write_err375 != nil {
-				return false, thrift.WrapTException(_write_err375)
+			if _write_err456 != nil {
+				return false, thrift.WrapTException(_write_err456)
 			}
 			return true, err
 		}
@@ -35882,19 +45046,19 @@ func (p *adminProcessorCreateQueue) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "createQueue", thrift.REPLY, seqId); err2 != nil {
-		_write_err375 = thrift.WrapTException(err2)
+		_write_err456 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err375 == nil && err2 != nil {
-		_write_err375 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err456 == nil && err2 != nil {
+		_write_err456 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err375 == nil && err2 != nil {
-		_write_err375 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err456 == nil && err2 != nil {
+		_write_err456 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err375 == nil && err2 != nil {
-		_write_err375 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err456 == nil && err2 != nil {
+		_write_err456 = thrift.WrapTException(err2)
 	}
-	if _write_err375 != nil {
-		return false, thrift.WrapTException(_write_err375)
+	if _write_err456 != nil {
+		return false, thrift.WrapTException(_write_err456)
 	}
 	return true, err
 }
@@ -35904,7 +45068,7 @@ type adminProcessorDeleteQueue struct {
 }
 
 func (p *adminProcessorDeleteQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err377 error
+	var _write_err458 error
 	args := AdminDeleteQueueArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -35954,40 +45118,40 @@ func (p *adminProcessorDeleteQueue) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc378 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteQueue: "+err2.Error())
+			_exc459 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteQueue: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "deleteQueue", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err377 = thrift.WrapTException(err2)
+				_write_err458 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc378.Write(ctx, oprot); _write_err377 == nil && err2 != nil {
-				_write_err377 = thrift.WrapTException(err2)
+			if err2 := _exc459.Write(ctx, oprot); _write_err458 == nil && err2 != nil {
+				_write_err458 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err377 == nil && err2 != nil {
-				_write_err377 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err458 == nil && err2 != nil {
+				_write_err458 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err377 == nil && err2 != nil {
-				_write_err377 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err458 == nil && err2 != nil {
+				_write_err458 = thrift.WrapTException(err2)
 			}
-			if _write_err377 != nil {
-				return false, thrift.WrapTException(_write_err377)
+			if _write_err458 != nil {
+				return false, thrift.WrapTException(_write_err458)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "deleteQueue", thrift.REPLY, seqId); err2 != nil {
-		_write_err377 = thrift.WrapTException(err2)
+		_write_err458 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err377 == nil && err2 != nil {
-		_write_err377 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err458 == nil && err2 != nil {
+		_write_err458 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err377 == nil && err2 != nil {
-		_write_err377 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err458 == nil && err2 != nil {
+		_write_err458 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err377 == nil && err2 != nil {
-		_write_err377 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err458 == nil && err2 != nil {
+		_write_err458 = thrift.WrapTException(err2)
 	}
-	if _write_err377 != nil {
-		return false, thrift.WrapTException(_write_err377)
+	if _write_err458 != nil {
+		return false, thrift.WrapTException(_write_err458)
 	}
 	return true, err
 }
@@ -35997,7 +45161,7 @@ type adminProcessorRedriveQueue struct {
 }
 
 func (p *adminProcessorRedriveQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err379 error
+	var _write_err460 error
 	args := AdminRedriveQueueArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -36047,21 +45211,21 @@ func (p *adminProcessorRedriveQueue) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc380 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing redriveQueue: "+err2.Error())
+			_exc461 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing redriveQueue: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "redriveQueue", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err379 = thrift.WrapTException(err2)
+				_write_err460 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc380.Write(ctx, oprot); _write_err379 == nil && err2 != nil {
-				_write_err379 = thrift.WrapTException(err2)
+			if err2 := _exc461.Write(ctx, oprot); _write_err460 == nil && err2 != nil {
+				_write_err460 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err379 == nil && err2 != nil {
-				_write_err379 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err460 == nil && err2 != nil {
+				_write_err460 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err379 == nil && err2 != nil {
-				_write_err379 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err460 == nil && err2 != nil {
+				_write_err460 = thrift.WrapTException(err2)
 			}
-			if _write_err379 != nil {
-				return false, thrift.WrapTException(_write_err379)
+			if _write_err460 != nil {
+				return false, thrift.WrapTException(_write_err460)
 			}
 			return true, err
 		}
@@ -36070,19 +45234,393 @@ func (p *adminProcessorRedriveQueue) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "redriveQueue", thrift.REPLY, seqId); err2 != nil {
-		_write_err379 = thrift.WrapTException(err2)
+		_write_err460 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err379 == nil && err2 != nil {
-		_write_err379 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err460 == nil && err2 != nil {
+		_write_err460 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err379 == nil && err2 != nil {
-		_write_err379 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err460 == nil && err2 != nil {
+		_write_err460 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err379 == nil && err2 != nil {
-		_write_err379 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err460 == nil && err2 != nil {
+		_write_err460 = thrift.WrapTException(err2)
 	}
-	if _write_err379 != nil {
-		return false, thrift.WrapTException(_write_err379)
+	if _write_err460 != nil {
+		return false, thrift.WrapTException(_write_err460)
+	}
+	return true, err
+}
+
+type adminProcessorAlterQueue struct {
+	handler Admin
+}
+
+func (p *adminProcessorAlterQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	var _write_err462 error
+	args := AdminAlterQueueArgs{}
+	if err2 := args.Read(ctx, iprot); err2 != nil {
+		iprot.ReadMessageEnd(ctx)
+		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
+		oprot.WriteMessageBegin(ctx, "alterQueue", thrift.EXCEPTION, seqId)
+		x.Write(ctx, oprot)
+		oprot.WriteMessageEnd(ctx)
+		oprot.Flush(ctx)
+		return false, thrift.WrapTException(err2)
+	}
+	iprot.ReadMessageEnd(ctx)
+
+	tickerCancel := func() {}
+	// Start a goroutine to do server side connectivity check.
+	if thrift.ServerConnectivityCheckInterval > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		var tickerCtx context.Context
+		tickerCtx, tickerCancel = context.WithCancel(context.Background())
+		defer tickerCancel()
+		go func(ctx context.Context, cancel context.CancelFunc) {
+			ticker := time.NewTicker(thrift.ServerConnectivityCheckInterval)
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-ticker.C:
+					if !iprot.Transport().IsOpen() {
+						cancel()
+						return
+					}
+				}
+			}
+		}(tickerCtx, cancel)
+	}
+
+	result := AdminAlterQueueResult{}
+	if retval, err2 := p.handler.AlterQueue(ctx, args.Queue, args.QueueID, args.Settings, args.Call); err2 != nil {
+		tickerCancel()
+		err = thrift.WrapTException(err2)
+		switch v := err2.(type) {
+		case *QuireError:
+			result.Error = v
+		default:
+			if errors.Is(err2, thrift.ErrAbandonRequest) {
+				return false, thrift.WrapTException(err2)
+			}
+			_exc463 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing alterQueue: "+err2.Error())
+			if err2 := oprot.WriteMessageBegin(ctx, "alterQueue", thrift.EXCEPTION, seqId); err2 != nil {
+				_write_err462 = thrift.WrapTException(err2)
+			}
+			if err2 := _exc463.Write(ctx, oprot); _write_err462 == nil && err2 != nil {
+				_write_err462 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err462 == nil && err2 != nil {
+				_write_err462 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.Flush(ctx); _write_err462 == nil && err2 != nil {
+				_write_err462 = thrift.WrapTException(err2)
+			}
+			if _write_err462 != nil {
+				return false, thrift.WrapTException(_write_err462)
+			}
+			return true, err
+		}
+	} else {
+		result.Success = retval
+	}
+	tickerCancel()
+	if err2 := oprot.WriteMessageBegin(ctx, "alterQueue", thrift.REPLY, seqId); err2 != nil {
+		_write_err462 = thrift.WrapTException(err2)
+	}
+	if err2 := result.Write(ctx, oprot); _write_err462 == nil && err2 != nil {
+		_write_err462 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err462 == nil && err2 != nil {
+		_write_err462 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.Flush(ctx); _write_err462 == nil && err2 != nil {
+		_write_err462 = thrift.WrapTException(err2)
+	}
+	if _write_err462 != nil {
+		return false, thrift.WrapTException(_write_err462)
+	}
+	return true, err
+}
+
+type adminProcessorPauseQueue struct {
+	handler Admin
+}
+
+func (p *adminProcessorPauseQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	var _write_err464 error
+	args := AdminPauseQueueArgs{}
+	if err2 := args.Read(ctx, iprot); err2 != nil {
+		iprot.ReadMessageEnd(ctx)
+		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
+		oprot.WriteMessageBegin(ctx, "pauseQueue", thrift.EXCEPTION, seqId)
+		x.Write(ctx, oprot)
+		oprot.WriteMessageEnd(ctx)
+		oprot.Flush(ctx)
+		return false, thrift.WrapTException(err2)
+	}
+	iprot.ReadMessageEnd(ctx)
+
+	tickerCancel := func() {}
+	// Start a goroutine to do server side connectivity check.
+	if thrift.ServerConnectivityCheckInterval > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		var tickerCtx context.Context
+		tickerCtx, tickerCancel = context.WithCancel(context.Background())
+		defer tickerCancel()
+		go func(ctx context.Context, cancel context.CancelFunc) {
+			ticker := time.NewTicker(thrift.ServerConnectivityCheckInterval)
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-ticker.C:
+					if !iprot.Transport().IsOpen() {
+						cancel()
+						return
+					}
+				}
+			}
+		}(tickerCtx, cancel)
+	}
+
+	result := AdminPauseQueueResult{}
+	if err2 := p.handler.PauseQueue(ctx, args.Queue, args.QueueID, args.Paused, args.Call); err2 != nil {
+		tickerCancel()
+		err = thrift.WrapTException(err2)
+		switch v := err2.(type) {
+		case *QuireError:
+			result.Error = v
+		default:
+			if errors.Is(err2, thrift.ErrAbandonRequest) {
+				return false, thrift.WrapTException(err2)
+			}
+			_exc465 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing pauseQueue: "+err2.Error())
+			if err2 := oprot.WriteMessageBegin(ctx, "pauseQueue", thrift.EXCEPTION, seqId); err2 != nil {
+				_write_err464 = thrift.WrapTException(err2)
+			}
+			if err2 := _exc465.Write(ctx, oprot); _write_err464 == nil && err2 != nil {
+				_write_err464 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err464 == nil && err2 != nil {
+				_write_err464 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.Flush(ctx); _write_err464 == nil && err2 != nil {
+				_write_err464 = thrift.WrapTException(err2)
+			}
+			if _write_err464 != nil {
+				return false, thrift.WrapTException(_write_err464)
+			}
+			return true, err
+		}
+	}
+	tickerCancel()
+	if err2 := oprot.WriteMessageBegin(ctx, "pauseQueue", thrift.REPLY, seqId); err2 != nil {
+		_write_err464 = thrift.WrapTException(err2)
+	}
+	if err2 := result.Write(ctx, oprot); _write_err464 == nil && err2 != nil {
+		_write_err464 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err464 == nil && err2 != nil {
+		_write_err464 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.Flush(ctx); _write_err464 == nil && err2 != nil {
+		_write_err464 = thrift.WrapTException(err2)
+	}
+	if _write_err464 != nil {
+		return false, thrift.WrapTException(_write_err464)
+	}
+	return true, err
+}
+
+type adminProcessorPurgeQueue struct {
+	handler Admin
+}
+
+func (p *adminProcessorPurgeQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	var _write_err466 error
+	args := AdminPurgeQueueArgs{}
+	if err2 := args.Read(ctx, iprot); err2 != nil {
+		iprot.ReadMessageEnd(ctx)
+		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
+		oprot.WriteMessageBegin(ctx, "purgeQueue", thrift.EXCEPTION, seqId)
+		x.Write(ctx, oprot)
+		oprot.WriteMessageEnd(ctx)
+		oprot.Flush(ctx)
+		return false, thrift.WrapTException(err2)
+	}
+	iprot.ReadMessageEnd(ctx)
+
+	tickerCancel := func() {}
+	// Start a goroutine to do server side connectivity check.
+	if thrift.ServerConnectivityCheckInterval > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		var tickerCtx context.Context
+		tickerCtx, tickerCancel = context.WithCancel(context.Background())
+		defer tickerCancel()
+		go func(ctx context.Context, cancel context.CancelFunc) {
+			ticker := time.NewTicker(thrift.ServerConnectivityCheckInterval)
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-ticker.C:
+					if !iprot.Transport().IsOpen() {
+						cancel()
+						return
+					}
+				}
+			}
+		}(tickerCtx, cancel)
+	}
+
+	result := AdminPurgeQueueResult{}
+	if err2 := p.handler.PurgeQueue(ctx, args.Queue, args.QueueID, args.Ends, args.Call); err2 != nil {
+		tickerCancel()
+		err = thrift.WrapTException(err2)
+		switch v := err2.(type) {
+		case *QuireError:
+			result.Error = v
+		default:
+			if errors.Is(err2, thrift.ErrAbandonRequest) {
+				return false, thrift.WrapTException(err2)
+			}
+			_exc467 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing purgeQueue: "+err2.Error())
+			if err2 := oprot.WriteMessageBegin(ctx, "purgeQueue", thrift.EXCEPTION, seqId); err2 != nil {
+				_write_err466 = thrift.WrapTException(err2)
+			}
+			if err2 := _exc467.Write(ctx, oprot); _write_err466 == nil && err2 != nil {
+				_write_err466 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err466 == nil && err2 != nil {
+				_write_err466 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.Flush(ctx); _write_err466 == nil && err2 != nil {
+				_write_err466 = thrift.WrapTException(err2)
+			}
+			if _write_err466 != nil {
+				return false, thrift.WrapTException(_write_err466)
+			}
+			return true, err
+		}
+	}
+	tickerCancel()
+	if err2 := oprot.WriteMessageBegin(ctx, "purgeQueue", thrift.REPLY, seqId); err2 != nil {
+		_write_err466 = thrift.WrapTException(err2)
+	}
+	if err2 := result.Write(ctx, oprot); _write_err466 == nil && err2 != nil {
+		_write_err466 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err466 == nil && err2 != nil {
+		_write_err466 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.Flush(ctx); _write_err466 == nil && err2 != nil {
+		_write_err466 = thrift.WrapTException(err2)
+	}
+	if _write_err466 != nil {
+		return false, thrift.WrapTException(_write_err466)
+	}
+	return true, err
+}
+
+type adminProcessorChangeJobs struct {
+	handler Admin
+}
+
+func (p *adminProcessorChangeJobs) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	var _write_err468 error
+	args := AdminChangeJobsArgs{}
+	if err2 := args.Read(ctx, iprot); err2 != nil {
+		iprot.ReadMessageEnd(ctx)
+		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
+		oprot.WriteMessageBegin(ctx, "changeJobs", thrift.EXCEPTION, seqId)
+		x.Write(ctx, oprot)
+		oprot.WriteMessageEnd(ctx)
+		oprot.Flush(ctx)
+		return false, thrift.WrapTException(err2)
+	}
+	iprot.ReadMessageEnd(ctx)
+
+	tickerCancel := func() {}
+	// Start a goroutine to do server side connectivity check.
+	if thrift.ServerConnectivityCheckInterval > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		var tickerCtx context.Context
+		tickerCtx, tickerCancel = context.WithCancel(context.Background())
+		defer tickerCancel()
+		go func(ctx context.Context, cancel context.CancelFunc) {
+			ticker := time.NewTicker(thrift.ServerConnectivityCheckInterval)
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-ticker.C:
+					if !iprot.Transport().IsOpen() {
+						cancel()
+						return
+					}
+				}
+			}
+		}(tickerCtx, cancel)
+	}
+
+	result := AdminChangeJobsResult{}
+	if err2 := p.handler.ChangeJobs(ctx, args.Queue, args.QueueID, args.Action, args.Jobs, args.Call); err2 != nil {
+		tickerCancel()
+		err = thrift.WrapTException(err2)
+		switch v := err2.(type) {
+		case *QuireError:
+			result.Error = v
+		default:
+			if errors.Is(err2, thrift.ErrAbandonRequest) {
+				return false, thrift.WrapTException(err2)
+			}
+			_exc469 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing changeJobs: "+err2.Error())
+			if err2 := oprot.WriteMessageBegin(ctx, "changeJobs", thrift.EXCEPTION, seqId); err2 != nil {
+				_write_err468 = thrift.WrapTException(err2)
+			}
+			if err2 := _exc469.Write(ctx, oprot); _write_err468 == nil && err2 != nil {
+				_write_err468 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err468 == nil && err2 != nil {
+				_write_err468 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.Flush(ctx); _write_err468 == nil && err2 != nil {
+				_write_err468 = thrift.WrapTException(err2)
+			}
+			if _write_err468 != nil {
+				return false, thrift.WrapTException(_write_err468)
+			}
+			return true, err
+		}
+	}
+	tickerCancel()
+	if err2 := oprot.WriteMessageBegin(ctx, "changeJobs", thrift.REPLY, seqId); err2 != nil {
+		_write_err468 = thrift.WrapTException(err2)
+	}
+	if err2 := result.Write(ctx, oprot); _write_err468 == nil && err2 != nil {
+		_write_err468 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err468 == nil && err2 != nil {
+		_write_err468 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.Flush(ctx); _write_err468 == nil && err2 != nil {
+		_write_err468 = thrift.WrapTException(err2)
+	}
+	if _write_err468 != nil {
+		return false, thrift.WrapTException(_write_err468)
 	}
 	return true, err
 }
@@ -36092,7 +45630,7 @@ type adminProcessorMovePartition struct {
 }
 
 func (p *adminProcessorMovePartition) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err381 error
+	var _write_err470 error
 	args := AdminMovePartitionArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -36142,40 +45680,40 @@ func (p *adminProcessorMovePartition) Process(ctx context.Context, seqId int32, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc382 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing movePartition: "+err2.Error())
+			_exc471 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing movePartition: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "movePartition", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err381 = thrift.WrapTException(err2)
+				_write_err470 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc382.Write(ctx, oprot); _write_err381 == nil && err2 != nil {
-				_write_err381 = thrift.WrapTException(err2)
+			if err2 := _exc471.Write(ctx, oprot); _write_err470 == nil && err2 != nil {
+				_write_err470 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err381 == nil && err2 != nil {
-				_write_err381 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err470 == nil && err2 != nil {
+				_write_err470 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err381 == nil && err2 != nil {
-				_write_err381 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err470 == nil && err2 != nil {
+				_write_err470 = thrift.WrapTException(err2)
 			}
-			if _write_err381 != nil {
-				return false, thrift.WrapTException(_write_err381)
+			if _write_err470 != nil {
+				return false, thrift.WrapTException(_write_err470)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "movePartition", thrift.REPLY, seqId); err2 != nil {
-		_write_err381 = thrift.WrapTException(err2)
+		_write_err470 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err381 == nil && err2 != nil {
-		_write_err381 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err470 == nil && err2 != nil {
+		_write_err470 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err381 == nil && err2 != nil {
-		_write_err381 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err470 == nil && err2 != nil {
+		_write_err470 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err381 == nil && err2 != nil {
-		_write_err381 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err470 == nil && err2 != nil {
+		_write_err470 = thrift.WrapTException(err2)
 	}
-	if _write_err381 != nil {
-		return false, thrift.WrapTException(_write_err381)
+	if _write_err470 != nil {
+		return false, thrift.WrapTException(_write_err470)
 	}
 	return true, err
 }
@@ -36185,7 +45723,7 @@ type adminProcessorDrainNode struct {
 }
 
 func (p *adminProcessorDrainNode) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err383 error
+	var _write_err472 error
 	args := AdminDrainNodeArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -36235,21 +45773,21 @@ func (p *adminProcessorDrainNode) Process(ctx context.Context, seqId int32, ipro
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc384 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing drainNode: "+err2.Error())
+			_exc473 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing drainNode: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "drainNode", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err383 = thrift.WrapTException(err2)
+				_write_err472 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc384.Write(ctx, oprot); _write_err383 == nil && err2 != nil {
-				_write_err383 = thrift.WrapTException(err2)
+			if err2 := _exc473.Write(ctx, oprot); _write_err472 == nil && err2 != nil {
+				_write_err472 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err383 == nil && err2 != nil {
-				_write_err383 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err472 == nil && err2 != nil {
+				_write_err472 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err383 == nil && err2 != nil {
-				_write_err383 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err472 == nil && err2 != nil {
+				_write_err472 = thrift.WrapTException(err2)
 			}
-			if _write_err383 != nil {
-				return false, thrift.WrapTException(_write_err383)
+			if _write_err472 != nil {
+				return false, thrift.WrapTException(_write_err472)
 			}
 			return true, err
 		}
@@ -36258,19 +45796,19 @@ func (p *adminProcessorDrainNode) Process(ctx context.Context, seqId int32, ipro
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "drainNode", thrift.REPLY, seqId); err2 != nil {
-		_write_err383 = thrift.WrapTException(err2)
+		_write_err472 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err383 == nil && err2 != nil {
-		_write_err383 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err472 == nil && err2 != nil {
+		_write_err472 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err383 == nil && err2 != nil {
-		_write_err383 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err472 == nil && err2 != nil {
+		_write_err472 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err383 == nil && err2 != nil {
-		_write_err383 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err472 == nil && err2 != nil {
+		_write_err472 = thrift.WrapTException(err2)
 	}
-	if _write_err383 != nil {
-		return false, thrift.WrapTException(_write_err383)
+	if _write_err472 != nil {
+		return false, thrift.WrapTException(_write_err472)
 	}
 	return true, err
 }
@@ -36280,7 +45818,7 @@ type adminProcessorForgetNode struct {
 }
 
 func (p *adminProcessorForgetNode) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err385 error
+	var _write_err474 error
 	args := AdminForgetNodeArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -36330,21 +45868,21 @@ func (p *adminProcessorForgetNode) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc386 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing forgetNode: "+err2.Error())
+			_exc475 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing forgetNode: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "forgetNode", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err385 = thrift.WrapTException(err2)
+				_write_err474 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc386.Write(ctx, oprot); _write_err385 == nil && err2 != nil {
-				_write_err385 = thrift.WrapTException(err2)
+			if err2 := _exc475.Write(ctx, oprot); _write_err474 == nil && err2 != nil {
+				_write_err474 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err385 == nil && err2 != nil {
-				_write_err385 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err474 == nil && err2 != nil {
+				_write_err474 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err385 == nil && err2 != nil {
-				_write_err385 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err474 == nil && err2 != nil {
+				_write_err474 = thrift.WrapTException(err2)
 			}
-			if _write_err385 != nil {
-				return false, thrift.WrapTException(_write_err385)
+			if _write_err474 != nil {
+				return false, thrift.WrapTException(_write_err474)
 			}
 			return true, err
 		}
@@ -36353,19 +45891,19 @@ func (p *adminProcessorForgetNode) Process(ctx context.Context, seqId int32, ipr
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "forgetNode", thrift.REPLY, seqId); err2 != nil {
-		_write_err385 = thrift.WrapTException(err2)
+		_write_err474 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err385 == nil && err2 != nil {
-		_write_err385 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err474 == nil && err2 != nil {
+		_write_err474 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err385 == nil && err2 != nil {
-		_write_err385 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err474 == nil && err2 != nil {
+		_write_err474 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err385 == nil && err2 != nil {
-		_write_err385 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err474 == nil && err2 != nil {
+		_write_err474 = thrift.WrapTException(err2)
 	}
-	if _write_err385 != nil {
-		return false, thrift.WrapTException(_write_err385)
+	if _write_err474 != nil {
+		return false, thrift.WrapTException(_write_err474)
 	}
 	return true, err
 }
@@ -36375,7 +45913,7 @@ type adminProcessorCreateToken struct {
 }
 
 func (p *adminProcessorCreateToken) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err387 error
+	var _write_err476 error
 	args := AdminCreateTokenArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -36425,21 +45963,21 @@ func (p *adminProcessorCreateToken) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc388 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createToken: "+err2.Error())
+			_exc477 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createToken: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "createToken", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err387 = thrift.WrapTException(err2)
+				_write_err476 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc388.Write(ctx, oprot); _write_err387 == nil && err2 != nil {
-				_write_err387 = thrift.WrapTException(err2)
+			if err2 := _exc477.Write(ctx, oprot); _write_err476 == nil && err2 != nil {
+				_write_err476 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err387 == nil && err2 != nil {
-				_write_err387 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err476 == nil && err2 != nil {
+				_write_err476 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err387 == nil && err2 != nil {
-				_write_err387 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err476 == nil && err2 != nil {
+				_write_err476 = thrift.WrapTException(err2)
 			}
-			if _write_err387 != nil {
-				return false, thrift.WrapTException(_write_err387)
+			if _write_err476 != nil {
+				return false, thrift.WrapTException(_write_err476)
 			}
 			return true, err
 		}
@@ -36448,19 +45986,19 @@ func (p *adminProcessorCreateToken) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "createToken", thrift.REPLY, seqId); err2 != nil {
-		_write_err387 = thrift.WrapTException(err2)
+		_write_err476 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err387 == nil && err2 != nil {
-		_write_err387 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err476 == nil && err2 != nil {
+		_write_err476 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err387 == nil && err2 != nil {
-		_write_err387 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err476 == nil && err2 != nil {
+		_write_err476 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err387 == nil && err2 != nil {
-		_write_err387 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err476 == nil && err2 != nil {
+		_write_err476 = thrift.WrapTException(err2)
 	}
-	if _write_err387 != nil {
-		return false, thrift.WrapTException(_write_err387)
+	if _write_err476 != nil {
+		return false, thrift.WrapTException(_write_err476)
 	}
 	return true, err
 }
@@ -36470,7 +46008,7 @@ type adminProcessorRevokeToken struct {
 }
 
 func (p *adminProcessorRevokeToken) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err389 error
+	var _write_err478 error
 	args := AdminRevokeTokenArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -36520,40 +46058,40 @@ func (p *adminProcessorRevokeToken) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc390 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing revokeToken: "+err2.Error())
+			_exc479 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing revokeToken: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "revokeToken", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err389 = thrift.WrapTException(err2)
+				_write_err478 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc390.Write(ctx, oprot); _write_err389 == nil && err2 != nil {
-				_write_err389 = thrift.WrapTException(err2)
+			if err2 := _exc479.Write(ctx, oprot); _write_err478 == nil && err2 != nil {
+				_write_err478 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err389 == nil && err2 != nil {
-				_write_err389 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err478 == nil && err2 != nil {
+				_write_err478 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err389 == nil && err2 != nil {
-				_write_err389 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err478 == nil && err2 != nil {
+				_write_err478 = thrift.WrapTException(err2)
 			}
-			if _write_err389 != nil {
-				return false, thrift.WrapTException(_write_err389)
+			if _write_err478 != nil {
+				return false, thrift.WrapTException(_write_err478)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "revokeToken", thrift.REPLY, seqId); err2 != nil {
-		_write_err389 = thrift.WrapTException(err2)
+		_write_err478 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err389 == nil && err2 != nil {
-		_write_err389 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err478 == nil && err2 != nil {
+		_write_err478 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err389 == nil && err2 != nil {
-		_write_err389 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err478 == nil && err2 != nil {
+		_write_err478 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err389 == nil && err2 != nil {
-		_write_err389 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err478 == nil && err2 != nil {
+		_write_err478 = thrift.WrapTException(err2)
 	}
-	if _write_err389 != nil {
-		return false, thrift.WrapTException(_write_err389)
+	if _write_err478 != nil {
+		return false, thrift.WrapTException(_write_err478)
 	}
 	return true, err
 }
@@ -37497,12 +47035,14 @@ func (p *AdminAlterTopicResult) String() string {
 //   - Topic
 //   - TopicID
 //   - Partitions
+//   - Force
 //   - Call
 type AdminResizeTopicArgs struct {
 	Topic      string `thrift:"topic,1" db:"topic" json:"topic"`
 	TopicID    int64  `thrift:"topic_id,2" db:"topic_id" json:"topic_id"`
 	Partitions int32  `thrift:"partitions,3" db:"partitions" json:"partitions"`
-	// unused fields # 4 to 14
+	Force      bool   `thrift:"force,4" db:"force" json:"force"`
+	// unused fields # 5 to 14
 	Call *Call `thrift:"call,15" db:"call" json:"call"`
 }
 
@@ -37520,6 +47060,10 @@ func (p *AdminResizeTopicArgs) GetTopicID() int64 {
 
 func (p *AdminResizeTopicArgs) GetPartitions() int32 {
 	return p.Partitions
+}
+
+func (p *AdminResizeTopicArgs) GetForce() bool {
+	return p.Force
 }
 
 var AdminResizeTopicArgs_Call_DEFAULT *Call
@@ -37571,6 +47115,16 @@ func (p *AdminResizeTopicArgs) Read(ctx context.Context, iprot thrift.TProtocol)
 		case 3:
 			if fieldTypeId == thrift.I32 {
 				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField4(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -37630,6 +47184,15 @@ func (p *AdminResizeTopicArgs) ReadField3(ctx context.Context, iprot thrift.TPro
 	return nil
 }
 
+func (p *AdminResizeTopicArgs) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 4: ", err)
+	} else {
+		p.Force = v
+	}
+	return nil
+}
+
 func (p *AdminResizeTopicArgs) ReadField15(ctx context.Context, iprot thrift.TProtocol) error {
 	p.Call = &Call{}
 	if err := p.Call.Read(ctx, iprot); err != nil {
@@ -37650,6 +47213,9 @@ func (p *AdminResizeTopicArgs) Write(ctx context.Context, oprot thrift.TProtocol
 			return err
 		}
 		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
 			return err
 		}
 		if err := p.writeField15(ctx, oprot); err != nil {
@@ -37700,6 +47266,19 @@ func (p *AdminResizeTopicArgs) writeField3(ctx context.Context, oprot thrift.TPr
 	}
 	if err := oprot.WriteFieldEnd(ctx); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:partitions: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminResizeTopicArgs) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "force", thrift.BOOL, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:force: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Force)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.force (4) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:force: ", p), err)
 	}
 	return err
 }
@@ -38385,11 +47964,11 @@ func (p *AdminSeekGroupArgs) ReadField4(ctx context.Context, iprot thrift.TProto
 	tSlice := make([]*CursorMove, 0, size)
 	p.Moves = tSlice
 	for i := 0; i < size; i++ {
-		_elem391 := &CursorMove{}
-		if err := _elem391.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem391), err)
+		_elem480 := &CursorMove{}
+		if err := _elem480.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem480), err)
 		}
-		p.Moves = append(p.Moves, _elem391)
+		p.Moves = append(p.Moves, _elem480)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -40272,6 +49851,1507 @@ func (p *AdminRedriveQueueResult) String() string {
 }
 
 // Attributes:
+//   - Queue
+//   - QueueID
+//   - Settings
+//   - Call
+type AdminAlterQueueArgs struct {
+	Queue    string         `thrift:"queue,1" db:"queue" json:"queue"`
+	QueueID  int64          `thrift:"queue_id,2" db:"queue_id" json:"queue_id"`
+	Settings *QueueSettings `thrift:"settings,3" db:"settings" json:"settings"`
+	// unused fields # 4 to 14
+	Call *Call `thrift:"call,15" db:"call" json:"call"`
+}
+
+func NewAdminAlterQueueArgs() *AdminAlterQueueArgs {
+	return &AdminAlterQueueArgs{}
+}
+
+func (p *AdminAlterQueueArgs) GetQueue() string {
+	return p.Queue
+}
+
+func (p *AdminAlterQueueArgs) GetQueueID() int64 {
+	return p.QueueID
+}
+
+var AdminAlterQueueArgs_Settings_DEFAULT *QueueSettings
+
+func (p *AdminAlterQueueArgs) GetSettings() *QueueSettings {
+	if !p.IsSetSettings() {
+		return AdminAlterQueueArgs_Settings_DEFAULT
+	}
+	return p.Settings
+}
+
+var AdminAlterQueueArgs_Call_DEFAULT *Call
+
+func (p *AdminAlterQueueArgs) GetCall() *Call {
+	if !p.IsSetCall() {
+		return AdminAlterQueueArgs_Call_DEFAULT
+	}
+	return p.Call
+}
+func (p *AdminAlterQueueArgs) IsSetSettings() bool {
+	return p.Settings != nil
+}
+
+func (p *AdminAlterQueueArgs) IsSetCall() bool {
+	return p.Call != nil
+}
+
+func (p *AdminAlterQueueArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 15:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField15(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdminAlterQueueArgs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Queue = v
+	}
+	return nil
+}
+
+func (p *AdminAlterQueueArgs) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.QueueID = v
+	}
+	return nil
+}
+
+func (p *AdminAlterQueueArgs) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Settings = &QueueSettings{}
+	if err := p.Settings.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Settings), err)
+	}
+	return nil
+}
+
+func (p *AdminAlterQueueArgs) ReadField15(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Call = &Call{}
+	if err := p.Call.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Call), err)
+	}
+	return nil
+}
+
+func (p *AdminAlterQueueArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "alterQueue_args"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField15(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdminAlterQueueArgs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "queue", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:queue: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Queue)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.queue (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:queue: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminAlterQueueArgs) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "queue_id", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:queue_id: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.QueueID)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.queue_id (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:queue_id: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminAlterQueueArgs) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "settings", thrift.STRUCT, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:settings: ", p), err)
+	}
+	if err := p.Settings.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Settings), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:settings: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminAlterQueueArgs) writeField15(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "call", thrift.STRUCT, 15); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 15:call: ", p), err)
+	}
+	if err := p.Call.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Call), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 15:call: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminAlterQueueArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdminAlterQueueArgs(%+v)", *p)
+}
+
+// Attributes:
+//   - Success
+//   - Error
+type AdminAlterQueueResult struct {
+	Success *Queue      `thrift:"success,0" db:"success" json:"success,omitempty"`
+	Error   *QuireError `thrift:"error,1" db:"error" json:"error,omitempty"`
+}
+
+func NewAdminAlterQueueResult() *AdminAlterQueueResult {
+	return &AdminAlterQueueResult{}
+}
+
+var AdminAlterQueueResult_Success_DEFAULT *Queue
+
+func (p *AdminAlterQueueResult) GetSuccess() *Queue {
+	if !p.IsSetSuccess() {
+		return AdminAlterQueueResult_Success_DEFAULT
+	}
+	return p.Success
+}
+
+var AdminAlterQueueResult_Error_DEFAULT *QuireError
+
+func (p *AdminAlterQueueResult) GetError() *QuireError {
+	if !p.IsSetError() {
+		return AdminAlterQueueResult_Error_DEFAULT
+	}
+	return p.Error
+}
+func (p *AdminAlterQueueResult) IsSetSuccess() bool {
+	return p.Success != nil
+}
+
+func (p *AdminAlterQueueResult) IsSetError() bool {
+	return p.Error != nil
+}
+
+func (p *AdminAlterQueueResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 0:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField0(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdminAlterQueueResult) ReadField0(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Success = &Queue{}
+	if err := p.Success.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Success), err)
+	}
+	return nil
+}
+
+func (p *AdminAlterQueueResult) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Error = &QuireError{}
+	if err := p.Error.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
+	}
+	return nil
+}
+
+func (p *AdminAlterQueueResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "alterQueue_result"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField0(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdminAlterQueueResult) writeField0(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetSuccess() {
+		if err := oprot.WriteFieldBegin(ctx, "success", thrift.STRUCT, 0); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 0:success: ", p), err)
+		}
+		if err := p.Success.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Success), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 0:success: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AdminAlterQueueResult) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetError() {
+		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
+		}
+		if err := p.Error.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Error), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 1:error: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AdminAlterQueueResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdminAlterQueueResult(%+v)", *p)
+}
+
+// Attributes:
+//   - Queue
+//   - QueueID
+//   - Paused
+//   - Call
+type AdminPauseQueueArgs struct {
+	Queue   string `thrift:"queue,1" db:"queue" json:"queue"`
+	QueueID int64  `thrift:"queue_id,2" db:"queue_id" json:"queue_id"`
+	Paused  bool   `thrift:"paused,3" db:"paused" json:"paused"`
+	// unused fields # 4 to 14
+	Call *Call `thrift:"call,15" db:"call" json:"call"`
+}
+
+func NewAdminPauseQueueArgs() *AdminPauseQueueArgs {
+	return &AdminPauseQueueArgs{}
+}
+
+func (p *AdminPauseQueueArgs) GetQueue() string {
+	return p.Queue
+}
+
+func (p *AdminPauseQueueArgs) GetQueueID() int64 {
+	return p.QueueID
+}
+
+func (p *AdminPauseQueueArgs) GetPaused() bool {
+	return p.Paused
+}
+
+var AdminPauseQueueArgs_Call_DEFAULT *Call
+
+func (p *AdminPauseQueueArgs) GetCall() *Call {
+	if !p.IsSetCall() {
+		return AdminPauseQueueArgs_Call_DEFAULT
+	}
+	return p.Call
+}
+func (p *AdminPauseQueueArgs) IsSetCall() bool {
+	return p.Call != nil
+}
+
+func (p *AdminPauseQueueArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 15:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField15(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdminPauseQueueArgs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Queue = v
+	}
+	return nil
+}
+
+func (p *AdminPauseQueueArgs) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.QueueID = v
+	}
+	return nil
+}
+
+func (p *AdminPauseQueueArgs) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Paused = v
+	}
+	return nil
+}
+
+func (p *AdminPauseQueueArgs) ReadField15(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Call = &Call{}
+	if err := p.Call.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Call), err)
+	}
+	return nil
+}
+
+func (p *AdminPauseQueueArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "pauseQueue_args"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField15(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdminPauseQueueArgs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "queue", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:queue: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Queue)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.queue (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:queue: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminPauseQueueArgs) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "queue_id", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:queue_id: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.QueueID)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.queue_id (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:queue_id: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminPauseQueueArgs) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "paused", thrift.BOOL, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:paused: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Paused)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.paused (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:paused: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminPauseQueueArgs) writeField15(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "call", thrift.STRUCT, 15); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 15:call: ", p), err)
+	}
+	if err := p.Call.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Call), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 15:call: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminPauseQueueArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdminPauseQueueArgs(%+v)", *p)
+}
+
+// Attributes:
+//   - Error
+type AdminPauseQueueResult struct {
+	Error *QuireError `thrift:"error,1" db:"error" json:"error,omitempty"`
+}
+
+func NewAdminPauseQueueResult() *AdminPauseQueueResult {
+	return &AdminPauseQueueResult{}
+}
+
+var AdminPauseQueueResult_Error_DEFAULT *QuireError
+
+func (p *AdminPauseQueueResult) GetError() *QuireError {
+	if !p.IsSetError() {
+		return AdminPauseQueueResult_Error_DEFAULT
+	}
+	return p.Error
+}
+func (p *AdminPauseQueueResult) IsSetError() bool {
+	return p.Error != nil
+}
+
+func (p *AdminPauseQueueResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdminPauseQueueResult) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Error = &QuireError{}
+	if err := p.Error.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
+	}
+	return nil
+}
+
+func (p *AdminPauseQueueResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "pauseQueue_result"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdminPauseQueueResult) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetError() {
+		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
+		}
+		if err := p.Error.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Error), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 1:error: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AdminPauseQueueResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdminPauseQueueResult(%+v)", *p)
+}
+
+// Attributes:
+//   - Queue
+//   - QueueID
+//   - Ends
+//   - Call
+type AdminPurgeQueueArgs struct {
+	Queue   string  `thrift:"queue,1" db:"queue" json:"queue"`
+	QueueID int64   `thrift:"queue_id,2" db:"queue_id" json:"queue_id"`
+	Ends    []int64 `thrift:"ends,3" db:"ends" json:"ends"`
+	// unused fields # 4 to 14
+	Call *Call `thrift:"call,15" db:"call" json:"call"`
+}
+
+func NewAdminPurgeQueueArgs() *AdminPurgeQueueArgs {
+	return &AdminPurgeQueueArgs{}
+}
+
+func (p *AdminPurgeQueueArgs) GetQueue() string {
+	return p.Queue
+}
+
+func (p *AdminPurgeQueueArgs) GetQueueID() int64 {
+	return p.QueueID
+}
+
+func (p *AdminPurgeQueueArgs) GetEnds() []int64 {
+	return p.Ends
+}
+
+var AdminPurgeQueueArgs_Call_DEFAULT *Call
+
+func (p *AdminPurgeQueueArgs) GetCall() *Call {
+	if !p.IsSetCall() {
+		return AdminPurgeQueueArgs_Call_DEFAULT
+	}
+	return p.Call
+}
+func (p *AdminPurgeQueueArgs) IsSetCall() bool {
+	return p.Call != nil
+}
+
+func (p *AdminPurgeQueueArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 15:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField15(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdminPurgeQueueArgs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Queue = v
+	}
+	return nil
+}
+
+func (p *AdminPurgeQueueArgs) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.QueueID = v
+	}
+	return nil
+}
+
+func (p *AdminPurgeQueueArgs) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]int64, 0, size)
+	p.Ends = tSlice
+	for i := 0; i < size; i++ {
+		var _elem481 int64
+		if v, err := iprot.ReadI64(ctx); err != nil {
+			return thrift.PrependError("error reading field 0: ", err)
+		} else {
+			_elem481 = v
+		}
+		p.Ends = append(p.Ends, _elem481)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *AdminPurgeQueueArgs) ReadField15(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Call = &Call{}
+	if err := p.Call.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Call), err)
+	}
+	return nil
+}
+
+func (p *AdminPurgeQueueArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "purgeQueue_args"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField15(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdminPurgeQueueArgs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "queue", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:queue: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Queue)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.queue (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:queue: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminPurgeQueueArgs) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "queue_id", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:queue_id: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.QueueID)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.queue_id (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:queue_id: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminPurgeQueueArgs) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "ends", thrift.LIST, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:ends: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.I64, len(p.Ends)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Ends {
+		if err := oprot.WriteI64(ctx, int64(v)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T. (0) field write error: ", p), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:ends: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminPurgeQueueArgs) writeField15(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "call", thrift.STRUCT, 15); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 15:call: ", p), err)
+	}
+	if err := p.Call.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Call), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 15:call: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminPurgeQueueArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdminPurgeQueueArgs(%+v)", *p)
+}
+
+// Attributes:
+//   - Error
+type AdminPurgeQueueResult struct {
+	Error *QuireError `thrift:"error,1" db:"error" json:"error,omitempty"`
+}
+
+func NewAdminPurgeQueueResult() *AdminPurgeQueueResult {
+	return &AdminPurgeQueueResult{}
+}
+
+var AdminPurgeQueueResult_Error_DEFAULT *QuireError
+
+func (p *AdminPurgeQueueResult) GetError() *QuireError {
+	if !p.IsSetError() {
+		return AdminPurgeQueueResult_Error_DEFAULT
+	}
+	return p.Error
+}
+func (p *AdminPurgeQueueResult) IsSetError() bool {
+	return p.Error != nil
+}
+
+func (p *AdminPurgeQueueResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdminPurgeQueueResult) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Error = &QuireError{}
+	if err := p.Error.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
+	}
+	return nil
+}
+
+func (p *AdminPurgeQueueResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "purgeQueue_result"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdminPurgeQueueResult) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetError() {
+		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
+		}
+		if err := p.Error.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Error), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 1:error: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AdminPurgeQueueResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdminPurgeQueueResult(%+v)", *p)
+}
+
+// Attributes:
+//   - Queue
+//   - QueueID
+//   - Action
+//   - Jobs
+//   - Call
+type AdminChangeJobsArgs struct {
+	Queue   string    `thrift:"queue,1" db:"queue" json:"queue"`
+	QueueID int64     `thrift:"queue_id,2" db:"queue_id" json:"queue_id"`
+	Action  JobAction `thrift:"action,3" db:"action" json:"action"`
+	Jobs    []*JobId  `thrift:"jobs,4" db:"jobs" json:"jobs"`
+	// unused fields # 5 to 14
+	Call *Call `thrift:"call,15" db:"call" json:"call"`
+}
+
+func NewAdminChangeJobsArgs() *AdminChangeJobsArgs {
+	return &AdminChangeJobsArgs{}
+}
+
+func (p *AdminChangeJobsArgs) GetQueue() string {
+	return p.Queue
+}
+
+func (p *AdminChangeJobsArgs) GetQueueID() int64 {
+	return p.QueueID
+}
+
+func (p *AdminChangeJobsArgs) GetAction() JobAction {
+	return p.Action
+}
+
+func (p *AdminChangeJobsArgs) GetJobs() []*JobId {
+	return p.Jobs
+}
+
+var AdminChangeJobsArgs_Call_DEFAULT *Call
+
+func (p *AdminChangeJobsArgs) GetCall() *Call {
+	if !p.IsSetCall() {
+		return AdminChangeJobsArgs_Call_DEFAULT
+	}
+	return p.Call
+}
+func (p *AdminChangeJobsArgs) IsSetCall() bool {
+	return p.Call != nil
+}
+
+func (p *AdminChangeJobsArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 15:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField15(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdminChangeJobsArgs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Queue = v
+	}
+	return nil
+}
+
+func (p *AdminChangeJobsArgs) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.QueueID = v
+	}
+	return nil
+}
+
+func (p *AdminChangeJobsArgs) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		temp := JobAction(v)
+		p.Action = temp
+	}
+	return nil
+}
+
+func (p *AdminChangeJobsArgs) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*JobId, 0, size)
+	p.Jobs = tSlice
+	for i := 0; i < size; i++ {
+		_elem482 := &JobId{}
+		if err := _elem482.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem482), err)
+		}
+		p.Jobs = append(p.Jobs, _elem482)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *AdminChangeJobsArgs) ReadField15(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Call = &Call{}
+	if err := p.Call.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Call), err)
+	}
+	return nil
+}
+
+func (p *AdminChangeJobsArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "changeJobs_args"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField15(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdminChangeJobsArgs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "queue", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:queue: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Queue)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.queue (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:queue: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminChangeJobsArgs) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "queue_id", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:queue_id: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.QueueID)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.queue_id (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:queue_id: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminChangeJobsArgs) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "action", thrift.I32, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:action: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Action)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.action (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:action: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminChangeJobsArgs) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "jobs", thrift.LIST, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:jobs: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Jobs)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Jobs {
+		if err := v.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:jobs: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminChangeJobsArgs) writeField15(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "call", thrift.STRUCT, 15); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 15:call: ", p), err)
+	}
+	if err := p.Call.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Call), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 15:call: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminChangeJobsArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdminChangeJobsArgs(%+v)", *p)
+}
+
+// Attributes:
+//   - Error
+type AdminChangeJobsResult struct {
+	Error *QuireError `thrift:"error,1" db:"error" json:"error,omitempty"`
+}
+
+func NewAdminChangeJobsResult() *AdminChangeJobsResult {
+	return &AdminChangeJobsResult{}
+}
+
+var AdminChangeJobsResult_Error_DEFAULT *QuireError
+
+func (p *AdminChangeJobsResult) GetError() *QuireError {
+	if !p.IsSetError() {
+		return AdminChangeJobsResult_Error_DEFAULT
+	}
+	return p.Error
+}
+func (p *AdminChangeJobsResult) IsSetError() bool {
+	return p.Error != nil
+}
+
+func (p *AdminChangeJobsResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdminChangeJobsResult) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Error = &QuireError{}
+	if err := p.Error.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
+	}
+	return nil
+}
+
+func (p *AdminChangeJobsResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "changeJobs_result"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdminChangeJobsResult) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetError() {
+		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
+		}
+		if err := p.Error.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Error), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 1:error: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AdminChangeJobsResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdminChangeJobsResult(%+v)", *p)
+}
+
+// Attributes:
 //   - Topic
 //   - TopicID
 //   - Partition
@@ -42007,4 +53087,1743 @@ func (p *AdminRevokeTokenResult) String() string {
 		return "<nil>"
 	}
 	return fmt.Sprintf("AdminRevokeTokenResult(%+v)", *p)
+}
+
+type Paged interface { //The calls of Broker whose replies grow with the cluster, each with arguments that ask for
+	//a part. On the wire they are the same calls, as with Admin. A broker of an earlier release
+	//ignores the arguments, and returns everything.
+	//
+	//The pages of a list are not a snapshot: what is created or deleted meanwhile may be listed
+	//or not, and every other name is listed once. Any broker can give any page.
+
+	// Parameters:
+	//  - Page
+	ListTopics(ctx context.Context, page *ListPage) (_r []*Topic, _err error)
+	// Parameters:
+	//  - Page
+	ListGroups(ctx context.Context, page *ListPage) (_r []*GroupSummary, _err error)
+	// Parameters:
+	//  - Page
+	ListQueues(ctx context.Context, page *ListPage) (_r []*Queue, _err error)
+	// With `in_parts`, returns the first 2 MiB of a backup. Until a reply's `continuation` is
+	// zero, pass it to the same broker within 30 s for the next part. The parts are of one
+	// moment, and joined in order they are the file. A continuation works once, and is then
+	// UNAVAILABLE, so after any error start again from zero.
+	//
+	// Parameters:
+	//  - InParts
+	//  - Continuation
+	Backup(ctx context.Context, in_parts bool, continuation int64) (_r *Backup, _err error)
+}
+
+// The calls of Broker whose replies grow with the cluster, each with arguments that ask for
+// a part. On the wire they are the same calls, as with Admin. A broker of an earlier release
+// ignores the arguments, and returns everything.
+//
+// The pages of a list are not a snapshot: what is created or deleted meanwhile may be listed
+// or not, and every other name is listed once. Any broker can give any page.
+type PagedClient struct {
+	c    thrift.TClient
+	meta thrift.ResponseMeta
+}
+
+func NewPagedClientFactory(t thrift.TTransport, f thrift.TProtocolFactory) *PagedClient {
+	return &PagedClient{
+		c: thrift.NewTStandardClient(f.GetProtocol(t), f.GetProtocol(t)),
+	}
+}
+
+func NewPagedClientProtocol(t thrift.TTransport, iprot thrift.TProtocol, oprot thrift.TProtocol) *PagedClient {
+	return &PagedClient{
+		c: thrift.NewTStandardClient(iprot, oprot),
+	}
+}
+
+func NewPagedClient(c thrift.TClient) *PagedClient {
+	return &PagedClient{
+		c: c,
+	}
+}
+
+func (p *PagedClient) Client_() thrift.TClient {
+	return p.c
+}
+
+func (p *PagedClient) LastResponseMeta_() thrift.ResponseMeta {
+	return p.meta
+}
+
+func (p *PagedClient) SetLastResponseMeta_(meta thrift.ResponseMeta) {
+	p.meta = meta
+}
+
+// Parameters:
+//   - Page
+func (p *PagedClient) ListTopics(ctx context.Context, page *ListPage) (_r []*Topic, _err error) {
+	var _args483 PagedListTopicsArgs
+	_args483.Page = page
+	var _result485 PagedListTopicsResult
+	var _meta484 thrift.ResponseMeta
+	_meta484, _err = p.Client_().Call(ctx, "listTopics", &_args483, &_result485)
+	p.SetLastResponseMeta_(_meta484)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result485.Error != nil:
+		return _r, _result485.Error
+	}
+
+	return _result485.GetSuccess(), nil
+}
+
+// Parameters:
+//   - Page
+func (p *PagedClient) ListGroups(ctx context.Context, page *ListPage) (_r []*GroupSummary, _err error) {
+	var _args486 PagedListGroupsArgs
+	_args486.Page = page
+	var _result488 PagedListGroupsResult
+	var _meta487 thrift.ResponseMeta
+	_meta487, _err = p.Client_().Call(ctx, "listGroups", &_args486, &_result488)
+	p.SetLastResponseMeta_(_meta487)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result488.Error != nil:
+		return _r, _result488.Error
+	}
+
+	return _result488.GetSuccess(), nil
+}
+
+// Parameters:
+//   - Page
+func (p *PagedClient) ListQueues(ctx context.Context, page *ListPage) (_r []*Queue, _err error) {
+	var _args489 PagedListQueuesArgs
+	_args489.Page = page
+	var _result491 PagedListQueuesResult
+	var _meta490 thrift.ResponseMeta
+	_meta490, _err = p.Client_().Call(ctx, "listQueues", &_args489, &_result491)
+	p.SetLastResponseMeta_(_meta490)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result491.Error != nil:
+		return _r, _result491.Error
+	}
+
+	return _result491.GetSuccess(), nil
+}
+
+// With `in_parts`, returns the first 2 MiB of a backup. Until a reply's `continuation` is
+// zero, pass it to the same broker within 30 s for the next part. The parts are of one
+// moment, and joined in order they are the file. A continuation works once, and is then
+// UNAVAILABLE, so after any error start again from zero.
+//
+// Parameters:
+//   - InParts
+//   - Continuation
+func (p *PagedClient) Backup(ctx context.Context, in_parts bool, continuation int64) (_r *Backup, _err error) {
+	var _args492 PagedBackupArgs
+	_args492.InParts = in_parts
+	_args492.Continuation = continuation
+	var _result494 PagedBackupResult
+	var _meta493 thrift.ResponseMeta
+	_meta493, _err = p.Client_().Call(ctx, "backup", &_args492, &_result494)
+	p.SetLastResponseMeta_(_meta493)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result494.Error != nil:
+		return _r, _result494.Error
+	}
+
+	if _ret495 := _result494.GetSuccess(); _ret495 != nil {
+		return _ret495, nil
+	}
+	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "backup failed: unknown result")
+}
+
+type PagedProcessor struct {
+	processorMap map[string]thrift.TProcessorFunction
+	handler      Paged
+}
+
+func (p *PagedProcessor) AddToProcessorMap(key string, processor thrift.TProcessorFunction) {
+	p.processorMap[key] = processor
+}
+
+func (p *PagedProcessor) GetProcessorFunction(key string) (processor thrift.TProcessorFunction, ok bool) {
+	processor, ok = p.processorMap[key]
+	return processor, ok
+}
+
+func (p *PagedProcessor) ProcessorMap() map[string]thrift.TProcessorFunction {
+	return p.processorMap
+}
+
+func NewPagedProcessor(handler Paged) *PagedProcessor {
+
+	self496 := &PagedProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
+	self496.processorMap["listTopics"] = &pagedProcessorListTopics{handler: handler}
+	self496.processorMap["listGroups"] = &pagedProcessorListGroups{handler: handler}
+	self496.processorMap["listQueues"] = &pagedProcessorListQueues{handler: handler}
+	self496.processorMap["backup"] = &pagedProcessorBackup{handler: handler}
+	return self496
+}
+
+func (p *PagedProcessor) Process(ctx context.Context, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	name, _, seqId, err2 := iprot.ReadMessageBegin(ctx)
+	if err2 != nil {
+		return false, thrift.WrapTException(err2)
+	}
+	if processor, ok := p.GetProcessorFunction(name); ok {
+		return processor.Process(ctx, seqId, iprot, oprot)
+	}
+	iprot.Skip(ctx, thrift.STRUCT)
+	iprot.ReadMessageEnd(ctx)
+	x497 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
+	oprot.WriteMessageBegin(ctx, name, thrift.EXCEPTION, seqId)
+	x497.Write(ctx, oprot)
+	oprot.WriteMessageEnd(ctx)
+	oprot.Flush(ctx)
+	return false, x497
+
+}
+
+type pagedProcessorListTopics struct {
+	handler Paged
+}
+
+func (p *pagedProcessorListTopics) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	var _write_err498 error
+	args := PagedListTopicsArgs{}
+	if err2 := args.Read(ctx, iprot); err2 != nil {
+		iprot.ReadMessageEnd(ctx)
+		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
+		oprot.WriteMessageBegin(ctx, "listTopics", thrift.EXCEPTION, seqId)
+		x.Write(ctx, oprot)
+		oprot.WriteMessageEnd(ctx)
+		oprot.Flush(ctx)
+		return false, thrift.WrapTException(err2)
+	}
+	iprot.ReadMessageEnd(ctx)
+
+	tickerCancel := func() {}
+	// Start a goroutine to do server side connectivity check.
+	if thrift.ServerConnectivityCheckInterval > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		var tickerCtx context.Context
+		tickerCtx, tickerCancel = context.WithCancel(context.Background())
+		defer tickerCancel()
+		go func(ctx context.Context, cancel context.CancelFunc) {
+			ticker := time.NewTicker(thrift.ServerConnectivityCheckInterval)
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-ticker.C:
+					if !iprot.Transport().IsOpen() {
+						cancel()
+						return
+					}
+				}
+			}
+		}(tickerCtx, cancel)
+	}
+
+	result := PagedListTopicsResult{}
+	if retval, err2 := p.handler.ListTopics(ctx, args.Page); err2 != nil {
+		tickerCancel()
+		err = thrift.WrapTException(err2)
+		switch v := err2.(type) {
+		case *QuireError:
+			result.Error = v
+		default:
+			if errors.Is(err2, thrift.ErrAbandonRequest) {
+				return false, thrift.WrapTException(err2)
+			}
+			_exc499 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listTopics: "+err2.Error())
+			if err2 := oprot.WriteMessageBegin(ctx, "listTopics", thrift.EXCEPTION, seqId); err2 != nil {
+				_write_err498 = thrift.WrapTException(err2)
+			}
+			if err2 := _exc499.Write(ctx, oprot); _write_err498 == nil && err2 != nil {
+				_write_err498 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err498 == nil && err2 != nil {
+				_write_err498 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.Flush(ctx); _write_err498 == nil && err2 != nil {
+				_write_err498 = thrift.WrapTException(err2)
+			}
+			if _write_err498 != nil {
+				return false, thrift.WrapTException(_write_err498)
+			}
+			return true, err
+		}
+	} else {
+		result.Success = retval
+	}
+	tickerCancel()
+	if err2 := oprot.WriteMessageBegin(ctx, "listTopics", thrift.REPLY, seqId); err2 != nil {
+		_write_err498 = thrift.WrapTException(err2)
+	}
+	if err2 := result.Write(ctx, oprot); _write_err498 == nil && err2 != nil {
+		_write_err498 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err498 == nil && err2 != nil {
+		_write_err498 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.Flush(ctx); _write_err498 == nil && err2 != nil {
+		_write_err498 = thrift.WrapTException(err2)
+	}
+	if _write_err498 != nil {
+		return false, thrift.WrapTException(_write_err498)
+	}
+	return true, err
+}
+
+type pagedProcessorListGroups struct {
+	handler Paged
+}
+
+func (p *pagedProcessorListGroups) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	var _write_err500 error
+	args := PagedListGroupsArgs{}
+	if err2 := args.Read(ctx, iprot); err2 != nil {
+		iprot.ReadMessageEnd(ctx)
+		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
+		oprot.WriteMessageBegin(ctx, "listGroups", thrift.EXCEPTION, seqId)
+		x.Write(ctx, oprot)
+		oprot.WriteMessageEnd(ctx)
+		oprot.Flush(ctx)
+		return false, thrift.WrapTException(err2)
+	}
+	iprot.ReadMessageEnd(ctx)
+
+	tickerCancel := func() {}
+	// Start a goroutine to do server side connectivity check.
+	if thrift.ServerConnectivityCheckInterval > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		var tickerCtx context.Context
+		tickerCtx, tickerCancel = context.WithCancel(context.Background())
+		defer tickerCancel()
+		go func(ctx context.Context, cancel context.CancelFunc) {
+			ticker := time.NewTicker(thrift.ServerConnectivityCheckInterval)
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-ticker.C:
+					if !iprot.Transport().IsOpen() {
+						cancel()
+						return
+					}
+				}
+			}
+		}(tickerCtx, cancel)
+	}
+
+	result := PagedListGroupsResult{}
+	if retval, err2 := p.handler.ListGroups(ctx, args.Page); err2 != nil {
+		tickerCancel()
+		err = thrift.WrapTException(err2)
+		switch v := err2.(type) {
+		case *QuireError:
+			result.Error = v
+		default:
+			if errors.Is(err2, thrift.ErrAbandonRequest) {
+				return false, thrift.WrapTException(err2)
+			}
+			_exc501 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listGroups: "+err2.Error())
+			if err2 := oprot.WriteMessageBegin(ctx, "listGroups", thrift.EXCEPTION, seqId); err2 != nil {
+				_write_err500 = thrift.WrapTException(err2)
+			}
+			if err2 := _exc501.Write(ctx, oprot); _write_err500 == nil && err2 != nil {
+				_write_err500 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err500 == nil && err2 != nil {
+				_write_err500 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.Flush(ctx); _write_err500 == nil && err2 != nil {
+				_write_err500 = thrift.WrapTException(err2)
+			}
+			if _write_err500 != nil {
+				return false, thrift.WrapTException(_write_err500)
+			}
+			return true, err
+		}
+	} else {
+		result.Success = retval
+	}
+	tickerCancel()
+	if err2 := oprot.WriteMessageBegin(ctx, "listGroups", thrift.REPLY, seqId); err2 != nil {
+		_write_err500 = thrift.WrapTException(err2)
+	}
+	if err2 := result.Write(ctx, oprot); _write_err500 == nil && err2 != nil {
+		_write_err500 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err500 == nil && err2 != nil {
+		_write_err500 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.Flush(ctx); _write_err500 == nil && err2 != nil {
+		_write_err500 = thrift.WrapTException(err2)
+	}
+	if _write_err500 != nil {
+		return false, thrift.WrapTException(_write_err500)
+	}
+	return true, err
+}
+
+type pagedProcessorListQueues struct {
+	handler Paged
+}
+
+func (p *pagedProcessorListQueues) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	var _write_err502 error
+	args := PagedListQueuesArgs{}
+	if err2 := args.Read(ctx, iprot); err2 != nil {
+		iprot.ReadMessageEnd(ctx)
+		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
+		oprot.WriteMessageBegin(ctx, "listQueues", thrift.EXCEPTION, seqId)
+		x.Write(ctx, oprot)
+		oprot.WriteMessageEnd(ctx)
+		oprot.Flush(ctx)
+		return false, thrift.WrapTException(err2)
+	}
+	iprot.ReadMessageEnd(ctx)
+
+	tickerCancel := func() {}
+	// Start a goroutine to do server side connectivity check.
+	if thrift.ServerConnectivityCheckInterval > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		var tickerCtx context.Context
+		tickerCtx, tickerCancel = context.WithCancel(context.Background())
+		defer tickerCancel()
+		go func(ctx context.Context, cancel context.CancelFunc) {
+			ticker := time.NewTicker(thrift.ServerConnectivityCheckInterval)
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-ticker.C:
+					if !iprot.Transport().IsOpen() {
+						cancel()
+						return
+					}
+				}
+			}
+		}(tickerCtx, cancel)
+	}
+
+	result := PagedListQueuesResult{}
+	if retval, err2 := p.handler.ListQueues(ctx, args.Page); err2 != nil {
+		tickerCancel()
+		err = thrift.WrapTException(err2)
+		switch v := err2.(type) {
+		case *QuireError:
+			result.Error = v
+		default:
+			if errors.Is(err2, thrift.ErrAbandonRequest) {
+				return false, thrift.WrapTException(err2)
+			}
+			_exc503 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listQueues: "+err2.Error())
+			if err2 := oprot.WriteMessageBegin(ctx, "listQueues", thrift.EXCEPTION, seqId); err2 != nil {
+				_write_err502 = thrift.WrapTException(err2)
+			}
+			if err2 := _exc503.Write(ctx, oprot); _write_err502 == nil && err2 != nil {
+				_write_err502 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err502 == nil && err2 != nil {
+				_write_err502 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.Flush(ctx); _write_err502 == nil && err2 != nil {
+				_write_err502 = thrift.WrapTException(err2)
+			}
+			if _write_err502 != nil {
+				return false, thrift.WrapTException(_write_err502)
+			}
+			return true, err
+		}
+	} else {
+		result.Success = retval
+	}
+	tickerCancel()
+	if err2 := oprot.WriteMessageBegin(ctx, "listQueues", thrift.REPLY, seqId); err2 != nil {
+		_write_err502 = thrift.WrapTException(err2)
+	}
+	if err2 := result.Write(ctx, oprot); _write_err502 == nil && err2 != nil {
+		_write_err502 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err502 == nil && err2 != nil {
+		_write_err502 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.Flush(ctx); _write_err502 == nil && err2 != nil {
+		_write_err502 = thrift.WrapTException(err2)
+	}
+	if _write_err502 != nil {
+		return false, thrift.WrapTException(_write_err502)
+	}
+	return true, err
+}
+
+type pagedProcessorBackup struct {
+	handler Paged
+}
+
+func (p *pagedProcessorBackup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	var _write_err504 error
+	args := PagedBackupArgs{}
+	if err2 := args.Read(ctx, iprot); err2 != nil {
+		iprot.ReadMessageEnd(ctx)
+		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
+		oprot.WriteMessageBegin(ctx, "backup", thrift.EXCEPTION, seqId)
+		x.Write(ctx, oprot)
+		oprot.WriteMessageEnd(ctx)
+		oprot.Flush(ctx)
+		return false, thrift.WrapTException(err2)
+	}
+	iprot.ReadMessageEnd(ctx)
+
+	tickerCancel := func() {}
+	// Start a goroutine to do server side connectivity check.
+	if thrift.ServerConnectivityCheckInterval > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		var tickerCtx context.Context
+		tickerCtx, tickerCancel = context.WithCancel(context.Background())
+		defer tickerCancel()
+		go func(ctx context.Context, cancel context.CancelFunc) {
+			ticker := time.NewTicker(thrift.ServerConnectivityCheckInterval)
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-ticker.C:
+					if !iprot.Transport().IsOpen() {
+						cancel()
+						return
+					}
+				}
+			}
+		}(tickerCtx, cancel)
+	}
+
+	result := PagedBackupResult{}
+	if retval, err2 := p.handler.Backup(ctx, args.InParts, args.Continuation); err2 != nil {
+		tickerCancel()
+		err = thrift.WrapTException(err2)
+		switch v := err2.(type) {
+		case *QuireError:
+			result.Error = v
+		default:
+			if errors.Is(err2, thrift.ErrAbandonRequest) {
+				return false, thrift.WrapTException(err2)
+			}
+			_exc505 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing backup: "+err2.Error())
+			if err2 := oprot.WriteMessageBegin(ctx, "backup", thrift.EXCEPTION, seqId); err2 != nil {
+				_write_err504 = thrift.WrapTException(err2)
+			}
+			if err2 := _exc505.Write(ctx, oprot); _write_err504 == nil && err2 != nil {
+				_write_err504 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err504 == nil && err2 != nil {
+				_write_err504 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.Flush(ctx); _write_err504 == nil && err2 != nil {
+				_write_err504 = thrift.WrapTException(err2)
+			}
+			if _write_err504 != nil {
+				return false, thrift.WrapTException(_write_err504)
+			}
+			return true, err
+		}
+	} else {
+		result.Success = retval
+	}
+	tickerCancel()
+	if err2 := oprot.WriteMessageBegin(ctx, "backup", thrift.REPLY, seqId); err2 != nil {
+		_write_err504 = thrift.WrapTException(err2)
+	}
+	if err2 := result.Write(ctx, oprot); _write_err504 == nil && err2 != nil {
+		_write_err504 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err504 == nil && err2 != nil {
+		_write_err504 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.Flush(ctx); _write_err504 == nil && err2 != nil {
+		_write_err504 = thrift.WrapTException(err2)
+	}
+	if _write_err504 != nil {
+		return false, thrift.WrapTException(_write_err504)
+	}
+	return true, err
+}
+
+// HELPER FUNCTIONS AND STRUCTURES
+
+// Attributes:
+//   - Page
+type PagedListTopicsArgs struct {
+	Page *ListPage `thrift:"page,1" db:"page" json:"page"`
+}
+
+func NewPagedListTopicsArgs() *PagedListTopicsArgs {
+	return &PagedListTopicsArgs{}
+}
+
+var PagedListTopicsArgs_Page_DEFAULT *ListPage
+
+func (p *PagedListTopicsArgs) GetPage() *ListPage {
+	if !p.IsSetPage() {
+		return PagedListTopicsArgs_Page_DEFAULT
+	}
+	return p.Page
+}
+func (p *PagedListTopicsArgs) IsSetPage() bool {
+	return p.Page != nil
+}
+
+func (p *PagedListTopicsArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *PagedListTopicsArgs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Page = &ListPage{}
+	if err := p.Page.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Page), err)
+	}
+	return nil
+}
+
+func (p *PagedListTopicsArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "listTopics_args"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *PagedListTopicsArgs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "page", thrift.STRUCT, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:page: ", p), err)
+	}
+	if err := p.Page.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Page), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:page: ", p), err)
+	}
+	return err
+}
+
+func (p *PagedListTopicsArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("PagedListTopicsArgs(%+v)", *p)
+}
+
+// Attributes:
+//   - Success
+//   - Error
+type PagedListTopicsResult struct {
+	Success []*Topic    `thrift:"success,0" db:"success" json:"success,omitempty"`
+	Error   *QuireError `thrift:"error,1" db:"error" json:"error,omitempty"`
+}
+
+func NewPagedListTopicsResult() *PagedListTopicsResult {
+	return &PagedListTopicsResult{}
+}
+
+var PagedListTopicsResult_Success_DEFAULT []*Topic
+
+func (p *PagedListTopicsResult) GetSuccess() []*Topic {
+	return p.Success
+}
+
+var PagedListTopicsResult_Error_DEFAULT *QuireError
+
+func (p *PagedListTopicsResult) GetError() *QuireError {
+	if !p.IsSetError() {
+		return PagedListTopicsResult_Error_DEFAULT
+	}
+	return p.Error
+}
+func (p *PagedListTopicsResult) IsSetSuccess() bool {
+	return p.Success != nil
+}
+
+func (p *PagedListTopicsResult) IsSetError() bool {
+	return p.Error != nil
+}
+
+func (p *PagedListTopicsResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 0:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField0(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *PagedListTopicsResult) ReadField0(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*Topic, 0, size)
+	p.Success = tSlice
+	for i := 0; i < size; i++ {
+		_elem506 := &Topic{}
+		if err := _elem506.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem506), err)
+		}
+		p.Success = append(p.Success, _elem506)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *PagedListTopicsResult) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Error = &QuireError{}
+	if err := p.Error.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
+	}
+	return nil
+}
+
+func (p *PagedListTopicsResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "listTopics_result"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField0(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *PagedListTopicsResult) writeField0(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetSuccess() {
+		if err := oprot.WriteFieldBegin(ctx, "success", thrift.LIST, 0); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 0:success: ", p), err)
+		}
+		if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Success)); err != nil {
+			return thrift.PrependError("error writing list begin: ", err)
+		}
+		for _, v := range p.Success {
+			if err := v.Write(ctx, oprot); err != nil {
+				return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+			}
+		}
+		if err := oprot.WriteListEnd(ctx); err != nil {
+			return thrift.PrependError("error writing list end: ", err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 0:success: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *PagedListTopicsResult) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetError() {
+		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
+		}
+		if err := p.Error.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Error), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 1:error: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *PagedListTopicsResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("PagedListTopicsResult(%+v)", *p)
+}
+
+// Attributes:
+//   - Page
+type PagedListGroupsArgs struct {
+	Page *ListPage `thrift:"page,1" db:"page" json:"page"`
+}
+
+func NewPagedListGroupsArgs() *PagedListGroupsArgs {
+	return &PagedListGroupsArgs{}
+}
+
+var PagedListGroupsArgs_Page_DEFAULT *ListPage
+
+func (p *PagedListGroupsArgs) GetPage() *ListPage {
+	if !p.IsSetPage() {
+		return PagedListGroupsArgs_Page_DEFAULT
+	}
+	return p.Page
+}
+func (p *PagedListGroupsArgs) IsSetPage() bool {
+	return p.Page != nil
+}
+
+func (p *PagedListGroupsArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *PagedListGroupsArgs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Page = &ListPage{}
+	if err := p.Page.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Page), err)
+	}
+	return nil
+}
+
+func (p *PagedListGroupsArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "listGroups_args"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *PagedListGroupsArgs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "page", thrift.STRUCT, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:page: ", p), err)
+	}
+	if err := p.Page.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Page), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:page: ", p), err)
+	}
+	return err
+}
+
+func (p *PagedListGroupsArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("PagedListGroupsArgs(%+v)", *p)
+}
+
+// Attributes:
+//   - Success
+//   - Error
+type PagedListGroupsResult struct {
+	Success []*GroupSummary `thrift:"success,0" db:"success" json:"success,omitempty"`
+	Error   *QuireError     `thrift:"error,1" db:"error" json:"error,omitempty"`
+}
+
+func NewPagedListGroupsResult() *PagedListGroupsResult {
+	return &PagedListGroupsResult{}
+}
+
+var PagedListGroupsResult_Success_DEFAULT []*GroupSummary
+
+func (p *PagedListGroupsResult) GetSuccess() []*GroupSummary {
+	return p.Success
+}
+
+var PagedListGroupsResult_Error_DEFAULT *QuireError
+
+func (p *PagedListGroupsResult) GetError() *QuireError {
+	if !p.IsSetError() {
+		return PagedListGroupsResult_Error_DEFAULT
+	}
+	return p.Error
+}
+func (p *PagedListGroupsResult) IsSetSuccess() bool {
+	return p.Success != nil
+}
+
+func (p *PagedListGroupsResult) IsSetError() bool {
+	return p.Error != nil
+}
+
+func (p *PagedListGroupsResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 0:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField0(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *PagedListGroupsResult) ReadField0(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*GroupSummary, 0, size)
+	p.Success = tSlice
+	for i := 0; i < size; i++ {
+		_elem507 := &GroupSummary{}
+		if err := _elem507.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem507), err)
+		}
+		p.Success = append(p.Success, _elem507)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *PagedListGroupsResult) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Error = &QuireError{}
+	if err := p.Error.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
+	}
+	return nil
+}
+
+func (p *PagedListGroupsResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "listGroups_result"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField0(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *PagedListGroupsResult) writeField0(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetSuccess() {
+		if err := oprot.WriteFieldBegin(ctx, "success", thrift.LIST, 0); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 0:success: ", p), err)
+		}
+		if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Success)); err != nil {
+			return thrift.PrependError("error writing list begin: ", err)
+		}
+		for _, v := range p.Success {
+			if err := v.Write(ctx, oprot); err != nil {
+				return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+			}
+		}
+		if err := oprot.WriteListEnd(ctx); err != nil {
+			return thrift.PrependError("error writing list end: ", err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 0:success: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *PagedListGroupsResult) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetError() {
+		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
+		}
+		if err := p.Error.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Error), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 1:error: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *PagedListGroupsResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("PagedListGroupsResult(%+v)", *p)
+}
+
+// Attributes:
+//   - Page
+type PagedListQueuesArgs struct {
+	Page *ListPage `thrift:"page,1" db:"page" json:"page"`
+}
+
+func NewPagedListQueuesArgs() *PagedListQueuesArgs {
+	return &PagedListQueuesArgs{}
+}
+
+var PagedListQueuesArgs_Page_DEFAULT *ListPage
+
+func (p *PagedListQueuesArgs) GetPage() *ListPage {
+	if !p.IsSetPage() {
+		return PagedListQueuesArgs_Page_DEFAULT
+	}
+	return p.Page
+}
+func (p *PagedListQueuesArgs) IsSetPage() bool {
+	return p.Page != nil
+}
+
+func (p *PagedListQueuesArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *PagedListQueuesArgs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Page = &ListPage{}
+	if err := p.Page.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Page), err)
+	}
+	return nil
+}
+
+func (p *PagedListQueuesArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "listQueues_args"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *PagedListQueuesArgs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "page", thrift.STRUCT, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:page: ", p), err)
+	}
+	if err := p.Page.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Page), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:page: ", p), err)
+	}
+	return err
+}
+
+func (p *PagedListQueuesArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("PagedListQueuesArgs(%+v)", *p)
+}
+
+// Attributes:
+//   - Success
+//   - Error
+type PagedListQueuesResult struct {
+	Success []*Queue    `thrift:"success,0" db:"success" json:"success,omitempty"`
+	Error   *QuireError `thrift:"error,1" db:"error" json:"error,omitempty"`
+}
+
+func NewPagedListQueuesResult() *PagedListQueuesResult {
+	return &PagedListQueuesResult{}
+}
+
+var PagedListQueuesResult_Success_DEFAULT []*Queue
+
+func (p *PagedListQueuesResult) GetSuccess() []*Queue {
+	return p.Success
+}
+
+var PagedListQueuesResult_Error_DEFAULT *QuireError
+
+func (p *PagedListQueuesResult) GetError() *QuireError {
+	if !p.IsSetError() {
+		return PagedListQueuesResult_Error_DEFAULT
+	}
+	return p.Error
+}
+func (p *PagedListQueuesResult) IsSetSuccess() bool {
+	return p.Success != nil
+}
+
+func (p *PagedListQueuesResult) IsSetError() bool {
+	return p.Error != nil
+}
+
+func (p *PagedListQueuesResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 0:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField0(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *PagedListQueuesResult) ReadField0(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*Queue, 0, size)
+	p.Success = tSlice
+	for i := 0; i < size; i++ {
+		_elem508 := &Queue{}
+		if err := _elem508.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem508), err)
+		}
+		p.Success = append(p.Success, _elem508)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *PagedListQueuesResult) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Error = &QuireError{}
+	if err := p.Error.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
+	}
+	return nil
+}
+
+func (p *PagedListQueuesResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "listQueues_result"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField0(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *PagedListQueuesResult) writeField0(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetSuccess() {
+		if err := oprot.WriteFieldBegin(ctx, "success", thrift.LIST, 0); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 0:success: ", p), err)
+		}
+		if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Success)); err != nil {
+			return thrift.PrependError("error writing list begin: ", err)
+		}
+		for _, v := range p.Success {
+			if err := v.Write(ctx, oprot); err != nil {
+				return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+			}
+		}
+		if err := oprot.WriteListEnd(ctx); err != nil {
+			return thrift.PrependError("error writing list end: ", err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 0:success: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *PagedListQueuesResult) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetError() {
+		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
+		}
+		if err := p.Error.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Error), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 1:error: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *PagedListQueuesResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("PagedListQueuesResult(%+v)", *p)
+}
+
+// Attributes:
+//   - InParts
+//   - Continuation
+type PagedBackupArgs struct {
+	InParts      bool  `thrift:"in_parts,1" db:"in_parts" json:"in_parts"`
+	Continuation int64 `thrift:"continuation,2" db:"continuation" json:"continuation"`
+}
+
+func NewPagedBackupArgs() *PagedBackupArgs {
+	return &PagedBackupArgs{}
+}
+
+func (p *PagedBackupArgs) GetInParts() bool {
+	return p.InParts
+}
+
+func (p *PagedBackupArgs) GetContinuation() int64 {
+	return p.Continuation
+}
+func (p *PagedBackupArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *PagedBackupArgs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.InParts = v
+	}
+	return nil
+}
+
+func (p *PagedBackupArgs) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Continuation = v
+	}
+	return nil
+}
+
+func (p *PagedBackupArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "backup_args"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *PagedBackupArgs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "in_parts", thrift.BOOL, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:in_parts: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.InParts)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.in_parts (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:in_parts: ", p), err)
+	}
+	return err
+}
+
+func (p *PagedBackupArgs) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "continuation", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:continuation: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Continuation)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.continuation (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:continuation: ", p), err)
+	}
+	return err
+}
+
+func (p *PagedBackupArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("PagedBackupArgs(%+v)", *p)
+}
+
+// Attributes:
+//   - Success
+//   - Error
+type PagedBackupResult struct {
+	Success *Backup     `thrift:"success,0" db:"success" json:"success,omitempty"`
+	Error   *QuireError `thrift:"error,1" db:"error" json:"error,omitempty"`
+}
+
+func NewPagedBackupResult() *PagedBackupResult {
+	return &PagedBackupResult{}
+}
+
+var PagedBackupResult_Success_DEFAULT *Backup
+
+func (p *PagedBackupResult) GetSuccess() *Backup {
+	if !p.IsSetSuccess() {
+		return PagedBackupResult_Success_DEFAULT
+	}
+	return p.Success
+}
+
+var PagedBackupResult_Error_DEFAULT *QuireError
+
+func (p *PagedBackupResult) GetError() *QuireError {
+	if !p.IsSetError() {
+		return PagedBackupResult_Error_DEFAULT
+	}
+	return p.Error
+}
+func (p *PagedBackupResult) IsSetSuccess() bool {
+	return p.Success != nil
+}
+
+func (p *PagedBackupResult) IsSetError() bool {
+	return p.Error != nil
+}
+
+func (p *PagedBackupResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 0:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField0(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *PagedBackupResult) ReadField0(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Success = &Backup{}
+	if err := p.Success.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Success), err)
+	}
+	return nil
+}
+
+func (p *PagedBackupResult) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Error = &QuireError{}
+	if err := p.Error.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
+	}
+	return nil
+}
+
+func (p *PagedBackupResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "backup_result"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField0(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *PagedBackupResult) writeField0(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetSuccess() {
+		if err := oprot.WriteFieldBegin(ctx, "success", thrift.STRUCT, 0); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 0:success: ", p), err)
+		}
+		if err := p.Success.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Success), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 0:success: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *PagedBackupResult) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetError() {
+		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
+		}
+		if err := p.Error.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Error), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 1:error: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *PagedBackupResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("PagedBackupResult(%+v)", *p)
 }

@@ -23,19 +23,28 @@ var _ = bytes.Equal
 type Code int64
 
 const (
-	Code_NOT_LEADER         Code = 1
-	Code_WRONG_CLUSTER      Code = 2
-	Code_INVALID            Code = 3
-	Code_STALE_EPOCH        Code = 4
-	Code_TOPIC_EXISTS       Code = 5
-	Code_NOT_ENOUGH_BOOKIES Code = 6
-	Code_REJECTED           Code = 7
-	Code_STALE_GRANT        Code = 8
-	Code_GROUP_IN_USE       Code = 9
-	Code_TOKEN_EXISTS       Code = 10
-	Code_QUEUE_EXISTS       Code = 11
-	Code_CALL_OVERTAKEN     Code = 200
-	Code_CALL_FORGOTTEN     Code = 201
+	Code_NOT_LEADER           Code = 1
+	Code_WRONG_CLUSTER        Code = 2
+	Code_INVALID              Code = 3
+	Code_STALE_EPOCH          Code = 4
+	Code_TOPIC_EXISTS         Code = 5
+	Code_NOT_ENOUGH_BOOKIES   Code = 6
+	Code_REJECTED             Code = 7
+	Code_STALE_GRANT          Code = 8
+	Code_GROUP_IN_USE         Code = 9
+	Code_TOKEN_EXISTS         Code = 10
+	Code_QUEUE_EXISTS         Code = 11
+	Code_CALL_OVERTAKEN       Code = 200
+	Code_CALL_FORGOTTEN       Code = 201
+	Code_OVER_CAPACITY        Code = 202
+	Code_UNKNOWN_MEMBER       Code = 210
+	Code_OLD_GENERATION       Code = 211
+	Code_FENCED_INSTANCE      Code = 212
+	Code_PRODUCER_FENCED      Code = 220
+	Code_TRANSACTION_ENDED    Code = 221
+	Code_TRANSACTOR_NOT_FOUND Code = 222
+	Code_MARKER_PENDING       Code = 223
+	Code_LATER_TRANSACTION    Code = 224
 )
 
 func (p Code) String() string {
@@ -66,6 +75,24 @@ func (p Code) String() string {
 		return "CALL_OVERTAKEN"
 	case Code_CALL_FORGOTTEN:
 		return "CALL_FORGOTTEN"
+	case Code_OVER_CAPACITY:
+		return "OVER_CAPACITY"
+	case Code_UNKNOWN_MEMBER:
+		return "UNKNOWN_MEMBER"
+	case Code_OLD_GENERATION:
+		return "OLD_GENERATION"
+	case Code_FENCED_INSTANCE:
+		return "FENCED_INSTANCE"
+	case Code_PRODUCER_FENCED:
+		return "PRODUCER_FENCED"
+	case Code_TRANSACTION_ENDED:
+		return "TRANSACTION_ENDED"
+	case Code_TRANSACTOR_NOT_FOUND:
+		return "TRANSACTOR_NOT_FOUND"
+	case Code_MARKER_PENDING:
+		return "MARKER_PENDING"
+	case Code_LATER_TRANSACTION:
+		return "LATER_TRANSACTION"
 	}
 	return "<UNSET>"
 }
@@ -98,6 +125,24 @@ func CodeFromString(s string) (Code, error) {
 		return Code_CALL_OVERTAKEN, nil
 	case "CALL_FORGOTTEN":
 		return Code_CALL_FORGOTTEN, nil
+	case "OVER_CAPACITY":
+		return Code_OVER_CAPACITY, nil
+	case "UNKNOWN_MEMBER":
+		return Code_UNKNOWN_MEMBER, nil
+	case "OLD_GENERATION":
+		return Code_OLD_GENERATION, nil
+	case "FENCED_INSTANCE":
+		return Code_FENCED_INSTANCE, nil
+	case "PRODUCER_FENCED":
+		return Code_PRODUCER_FENCED, nil
+	case "TRANSACTION_ENDED":
+		return Code_TRANSACTION_ENDED, nil
+	case "TRANSACTOR_NOT_FOUND":
+		return Code_TRANSACTOR_NOT_FOUND, nil
+	case "MARKER_PENDING":
+		return Code_MARKER_PENDING, nil
+	case "LATER_TRANSACTION":
+		return Code_LATER_TRANSACTION, nil
 	}
 	return Code(0), fmt.Errorf("not a valid Code string")
 }
@@ -259,6 +304,69 @@ func (p *LedgerState) Value() (driver.Value, error) {
 	return int64(*p), nil
 }
 
+type TransactionState int64
+
+const (
+	TransactionState_OPEN      TransactionState = 1
+	TransactionState_COMMITTED TransactionState = 2
+	TransactionState_ABORTED   TransactionState = 3
+)
+
+func (p TransactionState) String() string {
+	switch p {
+	case TransactionState_OPEN:
+		return "OPEN"
+	case TransactionState_COMMITTED:
+		return "COMMITTED"
+	case TransactionState_ABORTED:
+		return "ABORTED"
+	}
+	return "<UNSET>"
+}
+
+func TransactionStateFromString(s string) (TransactionState, error) {
+	switch s {
+	case "OPEN":
+		return TransactionState_OPEN, nil
+	case "COMMITTED":
+		return TransactionState_COMMITTED, nil
+	case "ABORTED":
+		return TransactionState_ABORTED, nil
+	}
+	return TransactionState(0), fmt.Errorf("not a valid TransactionState string")
+}
+
+func TransactionStatePtr(v TransactionState) *TransactionState { return &v }
+
+func (p TransactionState) MarshalText() ([]byte, error) {
+	return []byte(p.String()), nil
+}
+
+func (p *TransactionState) UnmarshalText(text []byte) error {
+	q, err := TransactionStateFromString(string(text))
+	if err != nil {
+		return err
+	}
+	*p = q
+	return nil
+}
+
+func (p *TransactionState) Scan(value interface{}) error {
+	v, ok := value.(int64)
+	if !ok {
+		return errors.New("Scan value is not int64")
+	}
+	*p = TransactionState(v)
+	return nil
+}
+
+func (p *TransactionState) Value() (driver.Value, error) {
+	if p == nil {
+		return nil, nil
+	}
+	return int64(*p), nil
+}
+
 type SpanState int64
 
 const (
@@ -267,6 +375,8 @@ const (
 	SpanState_LEASED         SpanState = 2
 	SpanState_DEAD_LETTERING SpanState = 3
 	SpanState_DONE           SpanState = 4
+	SpanState_PARKED         SpanState = 5
+	SpanState_REDRIVEN       SpanState = 6
 )
 
 func (p SpanState) String() string {
@@ -281,6 +391,10 @@ func (p SpanState) String() string {
 		return "DEAD_LETTERING"
 	case SpanState_DONE:
 		return "DONE"
+	case SpanState_PARKED:
+		return "PARKED"
+	case SpanState_REDRIVEN:
+		return "REDRIVEN"
 	}
 	return "<UNSET>"
 }
@@ -297,6 +411,10 @@ func SpanStateFromString(s string) (SpanState, error) {
 		return SpanState_DEAD_LETTERING, nil
 	case "DONE":
 		return SpanState_DONE, nil
+	case "PARKED":
+		return SpanState_PARKED, nil
+	case "REDRIVEN":
+		return SpanState_REDRIVEN, nil
 	}
 	return SpanState(0), fmt.Errorf("not a valid SpanState string")
 }
@@ -326,6 +444,69 @@ func (p *SpanState) Scan(value interface{}) error {
 }
 
 func (p *SpanState) Value() (driver.Value, error) {
+	if p == nil {
+		return nil, nil
+	}
+	return int64(*p), nil
+}
+
+type JobAction int64
+
+const (
+	JobAction_RETRY   JobAction = 1
+	JobAction_DISCARD JobAction = 2
+	JobAction_REDRIVE JobAction = 3
+)
+
+func (p JobAction) String() string {
+	switch p {
+	case JobAction_RETRY:
+		return "RETRY"
+	case JobAction_DISCARD:
+		return "DISCARD"
+	case JobAction_REDRIVE:
+		return "REDRIVE"
+	}
+	return "<UNSET>"
+}
+
+func JobActionFromString(s string) (JobAction, error) {
+	switch s {
+	case "RETRY":
+		return JobAction_RETRY, nil
+	case "DISCARD":
+		return JobAction_DISCARD, nil
+	case "REDRIVE":
+		return JobAction_REDRIVE, nil
+	}
+	return JobAction(0), fmt.Errorf("not a valid JobAction string")
+}
+
+func JobActionPtr(v JobAction) *JobAction { return &v }
+
+func (p JobAction) MarshalText() ([]byte, error) {
+	return []byte(p.String()), nil
+}
+
+func (p *JobAction) UnmarshalText(text []byte) error {
+	q, err := JobActionFromString(string(text))
+	if err != nil {
+		return err
+	}
+	*p = q
+	return nil
+}
+
+func (p *JobAction) Scan(value interface{}) error {
+	v, ok := value.(int64)
+	if !ok {
+		return errors.New("Scan value is not int64")
+	}
+	*p = JobAction(v)
+	return nil
+}
+
+func (p *JobAction) Value() (driver.Value, error) {
 	if p == nil {
 		return nil, nil
 	}
@@ -1251,6 +1432,8 @@ func (p *Cluster) String() string {
 //   - Rebalancing: A broker has yet to be given its share of partitions, or a bookie of old ledgers. The metastore sets this.
 //   - SegmentBytes: The size of a bookie's segments. It frees space a whole segment at a time.
 //   - Offline: Why a bookie has taken itself out of service until it is restarted. It is then not live.
+//   - KafkaAddress: The address that a broker gives Kafka clients.
+//   - KafkaID: The metastore sets this, from 1. It is the same for brokers that have the same `kafka_address`.
 type Node struct {
 	ID           string `thrift:"id,1" db:"id" json:"id"`
 	Role         Role   `thrift:"role,2" db:"role" json:"role"`
@@ -1268,6 +1451,9 @@ type Node struct {
 	Rebalancing  bool   `thrift:"rebalancing,14" db:"rebalancing" json:"rebalancing"`
 	SegmentBytes int64  `thrift:"segment_bytes,15" db:"segment_bytes" json:"segment_bytes"`
 	Offline      string `thrift:"offline,16" db:"offline" json:"offline"`
+	// unused fields # 17 to 199
+	KafkaAddress string `thrift:"kafka_address,200" db:"kafka_address" json:"kafka_address"`
+	KafkaID      int32  `thrift:"kafka_id,201" db:"kafka_id" json:"kafka_id"`
 }
 
 func NewNode() *Node {
@@ -1337,6 +1523,26 @@ func (p *Node) GetSegmentBytes() int64 {
 func (p *Node) GetOffline() string {
 	return p.Offline
 }
+
+var Node_KafkaAddress_DEFAULT string = ""
+
+func (p *Node) GetKafkaAddress() string {
+	return p.KafkaAddress
+}
+
+var Node_KafkaID_DEFAULT int32 = 0
+
+func (p *Node) GetKafkaID() int32 {
+	return p.KafkaID
+}
+func (p *Node) IsSetKafkaAddress() bool {
+	return p.KafkaAddress != Node_KafkaAddress_DEFAULT
+}
+
+func (p *Node) IsSetKafkaID() bool {
+	return p.KafkaID != Node_KafkaID_DEFAULT
+}
+
 func (p *Node) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
@@ -1511,6 +1717,26 @@ func (p *Node) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 200:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField200(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 201:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField201(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -1671,6 +1897,24 @@ func (p *Node) ReadField16(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
+func (p *Node) ReadField200(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 200: ", err)
+	} else {
+		p.KafkaAddress = v
+	}
+	return nil
+}
+
+func (p *Node) ReadField201(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 201: ", err)
+	} else {
+		p.KafkaID = v
+	}
+	return nil
+}
+
 func (p *Node) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Node"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -1722,6 +1966,12 @@ func (p *Node) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField16(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField200(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField201(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -1942,6 +2192,36 @@ func (p *Node) writeField16(ctx context.Context, oprot thrift.TProtocol) (err er
 	return err
 }
 
+func (p *Node) writeField200(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetKafkaAddress() {
+		if err := oprot.WriteFieldBegin(ctx, "kafka_address", thrift.STRING, 200); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 200:kafka_address: ", p), err)
+		}
+		if err := oprot.WriteString(ctx, string(p.KafkaAddress)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.kafka_address (200) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 200:kafka_address: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Node) writeField201(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetKafkaID() {
+		if err := oprot.WriteFieldBegin(ctx, "kafka_id", thrift.I32, 201); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 201:kafka_id: ", p), err)
+		}
+		if err := oprot.WriteI32(ctx, int32(p.KafkaID)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.kafka_id (201) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 201:kafka_id: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *Node) Equals(other *Node) bool {
 	if p == other {
 		return true
@@ -1996,6 +2276,12 @@ func (p *Node) Equals(other *Node) bool {
 	if p.Offline != other.Offline {
 		return false
 	}
+	if p.KafkaAddress != other.KafkaAddress {
+		return false
+	}
+	if p.KafkaID != other.KafkaID {
+		return false
+	}
 	return true
 }
 
@@ -2022,6 +2308,10 @@ func (p *Node) String() string {
 //   - SyncCount
 //   - SyncBytes
 //   - SyncIntervalMs
+//   - UsedByKafka: A Kafka client has written or read it.
+//   - Compact: Only each key's last message is kept. The interval is set only with this.
+//   - CompactIntervalMs
+//   - TombstoneRetentionMs
 type Topic struct {
 	ID              int64  `thrift:"id,1" db:"id" json:"id"`
 	Name            string `thrift:"name,2" db:"name" json:"name"`
@@ -2038,6 +2328,11 @@ type Topic struct {
 	SyncCount       int64  `thrift:"sync_count,13" db:"sync_count" json:"sync_count"`
 	SyncBytes       int64  `thrift:"sync_bytes,14" db:"sync_bytes" json:"sync_bytes"`
 	SyncIntervalMs  int64  `thrift:"sync_interval_ms,15" db:"sync_interval_ms" json:"sync_interval_ms"`
+	// unused fields # 16 to 199
+	UsedByKafka          bool  `thrift:"used_by_kafka,200" db:"used_by_kafka" json:"used_by_kafka"`
+	Compact              bool  `thrift:"compact,201" db:"compact" json:"compact"`
+	CompactIntervalMs    int64 `thrift:"compact_interval_ms,202" db:"compact_interval_ms" json:"compact_interval_ms"`
+	TombstoneRetentionMs int64 `thrift:"tombstone_retention_ms,203" db:"tombstone_retention_ms" json:"tombstone_retention_ms"`
 }
 
 func NewTopic() *Topic {
@@ -2103,6 +2398,46 @@ func (p *Topic) GetSyncBytes() int64 {
 func (p *Topic) GetSyncIntervalMs() int64 {
 	return p.SyncIntervalMs
 }
+
+var Topic_UsedByKafka_DEFAULT bool = false
+
+func (p *Topic) GetUsedByKafka() bool {
+	return p.UsedByKafka
+}
+
+var Topic_Compact_DEFAULT bool = false
+
+func (p *Topic) GetCompact() bool {
+	return p.Compact
+}
+
+var Topic_CompactIntervalMs_DEFAULT int64 = 0
+
+func (p *Topic) GetCompactIntervalMs() int64 {
+	return p.CompactIntervalMs
+}
+
+var Topic_TombstoneRetentionMs_DEFAULT int64 = 0
+
+func (p *Topic) GetTombstoneRetentionMs() int64 {
+	return p.TombstoneRetentionMs
+}
+func (p *Topic) IsSetUsedByKafka() bool {
+	return p.UsedByKafka != Topic_UsedByKafka_DEFAULT
+}
+
+func (p *Topic) IsSetCompact() bool {
+	return p.Compact != Topic_Compact_DEFAULT
+}
+
+func (p *Topic) IsSetCompactIntervalMs() bool {
+	return p.CompactIntervalMs != Topic_CompactIntervalMs_DEFAULT
+}
+
+func (p *Topic) IsSetTombstoneRetentionMs() bool {
+	return p.TombstoneRetentionMs != Topic_TombstoneRetentionMs_DEFAULT
+}
+
 func (p *Topic) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
@@ -2267,6 +2602,46 @@ func (p *Topic) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 200:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField200(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 201:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField201(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 202:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField202(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 203:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField203(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -2417,6 +2792,42 @@ func (p *Topic) ReadField15(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
+func (p *Topic) ReadField200(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 200: ", err)
+	} else {
+		p.UsedByKafka = v
+	}
+	return nil
+}
+
+func (p *Topic) ReadField201(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 201: ", err)
+	} else {
+		p.Compact = v
+	}
+	return nil
+}
+
+func (p *Topic) ReadField202(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 202: ", err)
+	} else {
+		p.CompactIntervalMs = v
+	}
+	return nil
+}
+
+func (p *Topic) ReadField203(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 203: ", err)
+	} else {
+		p.TombstoneRetentionMs = v
+	}
+	return nil
+}
+
 func (p *Topic) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Topic"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -2465,6 +2876,18 @@ func (p *Topic) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField15(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField200(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField201(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField202(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField203(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -2672,6 +3095,66 @@ func (p *Topic) writeField15(ctx context.Context, oprot thrift.TProtocol) (err e
 	return err
 }
 
+func (p *Topic) writeField200(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetUsedByKafka() {
+		if err := oprot.WriteFieldBegin(ctx, "used_by_kafka", thrift.BOOL, 200); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 200:used_by_kafka: ", p), err)
+		}
+		if err := oprot.WriteBool(ctx, bool(p.UsedByKafka)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.used_by_kafka (200) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 200:used_by_kafka: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Topic) writeField201(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetCompact() {
+		if err := oprot.WriteFieldBegin(ctx, "compact", thrift.BOOL, 201); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 201:compact: ", p), err)
+		}
+		if err := oprot.WriteBool(ctx, bool(p.Compact)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.compact (201) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 201:compact: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Topic) writeField202(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetCompactIntervalMs() {
+		if err := oprot.WriteFieldBegin(ctx, "compact_interval_ms", thrift.I64, 202); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 202:compact_interval_ms: ", p), err)
+		}
+		if err := oprot.WriteI64(ctx, int64(p.CompactIntervalMs)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.compact_interval_ms (202) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 202:compact_interval_ms: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Topic) writeField203(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetTombstoneRetentionMs() {
+		if err := oprot.WriteFieldBegin(ctx, "tombstone_retention_ms", thrift.I64, 203); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 203:tombstone_retention_ms: ", p), err)
+		}
+		if err := oprot.WriteI64(ctx, int64(p.TombstoneRetentionMs)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.tombstone_retention_ms (203) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 203:tombstone_retention_ms: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *Topic) Equals(other *Topic) bool {
 	if p == other {
 		return true
@@ -2721,6 +3204,18 @@ func (p *Topic) Equals(other *Topic) bool {
 		return false
 	}
 	if p.SyncIntervalMs != other.SyncIntervalMs {
+		return false
+	}
+	if p.UsedByKafka != other.UsedByKafka {
+		return false
+	}
+	if p.Compact != other.Compact {
+		return false
+	}
+	if p.CompactIntervalMs != other.CompactIntervalMs {
+		return false
+	}
+	if p.TombstoneRetentionMs != other.TombstoneRetentionMs {
 		return false
 	}
 	return true
@@ -2890,6 +3385,521 @@ func (p *Cut) String() string {
 	return fmt.Sprintf("Cut(%+v)", *p)
 }
 
+// Null values below an offset had no earlier value of their keys left at a time, from which their retention counts.
+//
+// Attributes:
+//   - Offset
+//   - Time
+type TombstoneHorizon struct {
+	Offset int64 `thrift:"offset,1" db:"offset" json:"offset"`
+	Time   int64 `thrift:"time,2" db:"time" json:"time"`
+}
+
+func NewTombstoneHorizon() *TombstoneHorizon {
+	return &TombstoneHorizon{}
+}
+
+func (p *TombstoneHorizon) GetOffset() int64 {
+	return p.Offset
+}
+
+func (p *TombstoneHorizon) GetTime() int64 {
+	return p.Time
+}
+func (p *TombstoneHorizon) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *TombstoneHorizon) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Offset = v
+	}
+	return nil
+}
+
+func (p *TombstoneHorizon) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Time = v
+	}
+	return nil
+}
+
+func (p *TombstoneHorizon) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "TombstoneHorizon"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *TombstoneHorizon) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "offset", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:offset: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Offset)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.offset (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:offset: ", p), err)
+	}
+	return err
+}
+
+func (p *TombstoneHorizon) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "time", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:time: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Time)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.time (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:time: ", p), err)
+	}
+	return err
+}
+
+func (p *TombstoneHorizon) Equals(other *TombstoneHorizon) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Offset != other.Offset {
+		return false
+	}
+	if p.Time != other.Time {
+		return false
+	}
+	return true
+}
+
+func (p *TombstoneHorizon) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("TombstoneHorizon(%+v)", *p)
+}
+
+// How far a partition's ledgers have been rewritten, and are to be.
+//
+// Attributes:
+//   - LastOutput: The ledger most recently opened to replace others, even if it has since been removed.
+//   - TruncatedTo: An operator has truncated the partition up to here, so no ledger is to keep an earlier message.
+//   - CompactedTo: No key has two messages below `compacted_to`. An operator has asked for that up to `wanted_to`.
+//   - WantedTo
+//   - CompactedAt: When the last compaction of all closed ledgers ended, in cluster time.
+//   - Horizons: In order. Each goes once its null values have been removed.
+type Cleaning struct {
+	LastOutput  int64               `thrift:"last_output,1" db:"last_output" json:"last_output"`
+	TruncatedTo int64               `thrift:"truncated_to,2" db:"truncated_to" json:"truncated_to"`
+	CompactedTo int64               `thrift:"compacted_to,3" db:"compacted_to" json:"compacted_to"`
+	WantedTo    int64               `thrift:"wanted_to,4" db:"wanted_to" json:"wanted_to"`
+	CompactedAt int64               `thrift:"compacted_at,5" db:"compacted_at" json:"compacted_at"`
+	Horizons    []*TombstoneHorizon `thrift:"horizons,6" db:"horizons" json:"horizons"`
+}
+
+func NewCleaning() *Cleaning {
+	return &Cleaning{}
+}
+
+func (p *Cleaning) GetLastOutput() int64 {
+	return p.LastOutput
+}
+
+func (p *Cleaning) GetTruncatedTo() int64 {
+	return p.TruncatedTo
+}
+
+func (p *Cleaning) GetCompactedTo() int64 {
+	return p.CompactedTo
+}
+
+func (p *Cleaning) GetWantedTo() int64 {
+	return p.WantedTo
+}
+
+func (p *Cleaning) GetCompactedAt() int64 {
+	return p.CompactedAt
+}
+
+func (p *Cleaning) GetHorizons() []*TombstoneHorizon {
+	return p.Horizons
+}
+func (p *Cleaning) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 5:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField5(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 6:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField6(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Cleaning) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.LastOutput = v
+	}
+	return nil
+}
+
+func (p *Cleaning) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.TruncatedTo = v
+	}
+	return nil
+}
+
+func (p *Cleaning) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.CompactedTo = v
+	}
+	return nil
+}
+
+func (p *Cleaning) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 4: ", err)
+	} else {
+		p.WantedTo = v
+	}
+	return nil
+}
+
+func (p *Cleaning) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 5: ", err)
+	} else {
+		p.CompactedAt = v
+	}
+	return nil
+}
+
+func (p *Cleaning) ReadField6(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*TombstoneHorizon, 0, size)
+	p.Horizons = tSlice
+	for i := 0; i < size; i++ {
+		_elem4 := &TombstoneHorizon{}
+		if err := _elem4.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem4), err)
+		}
+		p.Horizons = append(p.Horizons, _elem4)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *Cleaning) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Cleaning"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField6(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Cleaning) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "last_output", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:last_output: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.LastOutput)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.last_output (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:last_output: ", p), err)
+	}
+	return err
+}
+
+func (p *Cleaning) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "truncated_to", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:truncated_to: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.TruncatedTo)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.truncated_to (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:truncated_to: ", p), err)
+	}
+	return err
+}
+
+func (p *Cleaning) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "compacted_to", thrift.I64, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:compacted_to: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.CompactedTo)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.compacted_to (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:compacted_to: ", p), err)
+	}
+	return err
+}
+
+func (p *Cleaning) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "wanted_to", thrift.I64, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:wanted_to: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.WantedTo)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.wanted_to (4) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:wanted_to: ", p), err)
+	}
+	return err
+}
+
+func (p *Cleaning) writeField5(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "compacted_at", thrift.I64, 5); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:compacted_at: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.CompactedAt)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.compacted_at (5) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 5:compacted_at: ", p), err)
+	}
+	return err
+}
+
+func (p *Cleaning) writeField6(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "horizons", thrift.LIST, 6); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 6:horizons: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Horizons)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Horizons {
+		if err := v.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 6:horizons: ", p), err)
+	}
+	return err
+}
+
+func (p *Cleaning) Equals(other *Cleaning) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.LastOutput != other.LastOutput {
+		return false
+	}
+	if p.TruncatedTo != other.TruncatedTo {
+		return false
+	}
+	if p.CompactedTo != other.CompactedTo {
+		return false
+	}
+	if p.WantedTo != other.WantedTo {
+		return false
+	}
+	if p.CompactedAt != other.CompactedAt {
+		return false
+	}
+	if len(p.Horizons) != len(other.Horizons) {
+		return false
+	}
+	for i, _tgt := range p.Horizons {
+		_src5 := other.Horizons[i]
+		if !_tgt.Equals(_src5) {
+			return false
+		}
+	}
+	return true
+}
+
+func (p *Cleaning) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Cleaning(%+v)", *p)
+}
+
 // Attributes:
 //   - Topic
 //   - ID
@@ -2901,6 +3911,7 @@ func (p *Cut) String() string {
 //   - LastLedger: The ledger most recently opened, even if it has since been trimmed.
 //   - Layout: The layout of its new ledgers. It is one behind the topic's until it has been cut.
 //   - Cuts: The cuts in order of offset. One is dropped once no message below it is retained.
+//   - Cleaning: Unset until the partition is first truncated or compacted.
 type Partition struct {
 	Topic       int64  `thrift:"topic,1" db:"topic" json:"topic"`
 	ID          int32  `thrift:"id,2" db:"id" json:"id"`
@@ -2912,6 +3923,8 @@ type Partition struct {
 	LastLedger  int64  `thrift:"last_ledger,8" db:"last_ledger" json:"last_ledger"`
 	Layout      int32  `thrift:"layout,9" db:"layout" json:"layout"`
 	Cuts        []*Cut `thrift:"cuts,10" db:"cuts" json:"cuts"`
+	// unused fields # 11 to 199
+	Cleaning *Cleaning `thrift:"cleaning,200" db:"cleaning" json:"cleaning,omitempty"`
 }
 
 func NewPartition() *Partition {
@@ -2957,6 +3970,19 @@ func (p *Partition) GetLayout() int32 {
 func (p *Partition) GetCuts() []*Cut {
 	return p.Cuts
 }
+
+var Partition_Cleaning_DEFAULT *Cleaning
+
+func (p *Partition) GetCleaning() *Cleaning {
+	if !p.IsSetCleaning() {
+		return Partition_Cleaning_DEFAULT
+	}
+	return p.Cleaning
+}
+func (p *Partition) IsSetCleaning() bool {
+	return p.Cleaning != nil
+}
+
 func (p *Partition) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
@@ -3071,6 +4097,16 @@ func (p *Partition) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 200:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField200(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -3175,14 +4211,22 @@ func (p *Partition) ReadField10(ctx context.Context, iprot thrift.TProtocol) err
 	tSlice := make([]*Cut, 0, size)
 	p.Cuts = tSlice
 	for i := 0; i < size; i++ {
-		_elem4 := &Cut{}
-		if err := _elem4.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem4), err)
+		_elem6 := &Cut{}
+		if err := _elem6.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem6), err)
 		}
-		p.Cuts = append(p.Cuts, _elem4)
+		p.Cuts = append(p.Cuts, _elem6)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *Partition) ReadField200(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Cleaning = &Cleaning{}
+	if err := p.Cleaning.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Cleaning), err)
 	}
 	return nil
 }
@@ -3220,6 +4264,9 @@ func (p *Partition) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField10(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField200(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -3370,6 +4417,21 @@ func (p *Partition) writeField10(ctx context.Context, oprot thrift.TProtocol) (e
 	return err
 }
 
+func (p *Partition) writeField200(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetCleaning() {
+		if err := oprot.WriteFieldBegin(ctx, "cleaning", thrift.STRUCT, 200); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 200:cleaning: ", p), err)
+		}
+		if err := p.Cleaning.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Cleaning), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 200:cleaning: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *Partition) Equals(other *Partition) bool {
 	if p == other {
 		return true
@@ -3407,10 +4469,13 @@ func (p *Partition) Equals(other *Partition) bool {
 		return false
 	}
 	for i, _tgt := range p.Cuts {
-		_src5 := other.Cuts[i]
-		if !_tgt.Equals(_src5) {
+		_src7 := other.Cuts[i]
+		if !_tgt.Equals(_src7) {
 			return false
 		}
+	}
+	if !p.Cleaning.Equals(other.Cleaning) {
+		return false
 	}
 	return true
 }
@@ -3790,6 +4855,9 @@ func (p *Copy) String() string {
 //   - LastTime: The append time of the last entry.
 //   - Doubtful: Recovery could not rule out that acknowledged entries lay past `length`.
 //   - FirstTime: The append time of the first message.
+//   - MaxTimestamp: The greatest of its messages' own timestamps, and at least 1. It is 0 for a ledger that was closed at format 1.
+//   - Removed: How many of its offsets have had their messages removed by compaction, and how many of those are at its end.
+//   - RemovedAtEnd
 type Extent struct {
 	Length      int64 `thrift:"length,1" db:"length" json:"length"`
 	Bytes       int64 `thrift:"bytes,2" db:"bytes" json:"bytes"`
@@ -3798,6 +4866,10 @@ type Extent struct {
 	LastTime    int64 `thrift:"last_time,5" db:"last_time" json:"last_time"`
 	Doubtful    bool  `thrift:"doubtful,6" db:"doubtful" json:"doubtful"`
 	FirstTime   int64 `thrift:"first_time,7" db:"first_time" json:"first_time"`
+	// unused fields # 8 to 199
+	MaxTimestamp int64 `thrift:"max_timestamp,200" db:"max_timestamp" json:"max_timestamp"`
+	Removed      int64 `thrift:"removed,201" db:"removed" json:"removed"`
+	RemovedAtEnd int64 `thrift:"removed_at_end,202" db:"removed_at_end" json:"removed_at_end"`
 }
 
 func NewExtent() *Extent {
@@ -3831,6 +4903,36 @@ func (p *Extent) GetDoubtful() bool {
 func (p *Extent) GetFirstTime() int64 {
 	return p.FirstTime
 }
+
+var Extent_MaxTimestamp_DEFAULT int64 = 0
+
+func (p *Extent) GetMaxTimestamp() int64 {
+	return p.MaxTimestamp
+}
+
+var Extent_Removed_DEFAULT int64 = 0
+
+func (p *Extent) GetRemoved() int64 {
+	return p.Removed
+}
+
+var Extent_RemovedAtEnd_DEFAULT int64 = 0
+
+func (p *Extent) GetRemovedAtEnd() int64 {
+	return p.RemovedAtEnd
+}
+func (p *Extent) IsSetMaxTimestamp() bool {
+	return p.MaxTimestamp != Extent_MaxTimestamp_DEFAULT
+}
+
+func (p *Extent) IsSetRemoved() bool {
+	return p.Removed != Extent_Removed_DEFAULT
+}
+
+func (p *Extent) IsSetRemovedAtEnd() bool {
+	return p.RemovedAtEnd != Extent_RemovedAtEnd_DEFAULT
+}
+
 func (p *Extent) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
@@ -3908,6 +5010,36 @@ func (p *Extent) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 7:
 			if fieldTypeId == thrift.I64 {
 				if err := p.ReadField7(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 200:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField200(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 201:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField201(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 202:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField202(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -3993,6 +5125,33 @@ func (p *Extent) ReadField7(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
+func (p *Extent) ReadField200(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 200: ", err)
+	} else {
+		p.MaxTimestamp = v
+	}
+	return nil
+}
+
+func (p *Extent) ReadField201(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 201: ", err)
+	} else {
+		p.Removed = v
+	}
+	return nil
+}
+
+func (p *Extent) ReadField202(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 202: ", err)
+	} else {
+		p.RemovedAtEnd = v
+	}
+	return nil
+}
+
 func (p *Extent) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Extent"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -4017,6 +5176,15 @@ func (p *Extent) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField7(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField200(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField201(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField202(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -4120,6 +5288,51 @@ func (p *Extent) writeField7(ctx context.Context, oprot thrift.TProtocol) (err e
 	return err
 }
 
+func (p *Extent) writeField200(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetMaxTimestamp() {
+		if err := oprot.WriteFieldBegin(ctx, "max_timestamp", thrift.I64, 200); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 200:max_timestamp: ", p), err)
+		}
+		if err := oprot.WriteI64(ctx, int64(p.MaxTimestamp)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.max_timestamp (200) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 200:max_timestamp: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Extent) writeField201(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetRemoved() {
+		if err := oprot.WriteFieldBegin(ctx, "removed", thrift.I64, 201); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 201:removed: ", p), err)
+		}
+		if err := oprot.WriteI64(ctx, int64(p.Removed)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.removed (201) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 201:removed: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Extent) writeField202(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetRemovedAtEnd() {
+		if err := oprot.WriteFieldBegin(ctx, "removed_at_end", thrift.I64, 202); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 202:removed_at_end: ", p), err)
+		}
+		if err := oprot.WriteI64(ctx, int64(p.RemovedAtEnd)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.removed_at_end (202) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 202:removed_at_end: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *Extent) Equals(other *Extent) bool {
 	if p == other {
 		return true
@@ -4147,6 +5360,15 @@ func (p *Extent) Equals(other *Extent) bool {
 	if p.FirstTime != other.FirstTime {
 		return false
 	}
+	if p.MaxTimestamp != other.MaxTimestamp {
+		return false
+	}
+	if p.Removed != other.Removed {
+		return false
+	}
+	if p.RemovedAtEnd != other.RemovedAtEnd {
+		return false
+	}
 	return true
 }
 
@@ -4157,7 +5379,8 @@ func (p *Extent) String() string {
 	return fmt.Sprintf("Extent(%+v)", *p)
 }
 
-// A partition's chain is its ledgers in order of id. Offsets that none of them holds are a gap.
+// A partition's chain is its closed rewritten ledgers in order of offset, and then the others in order of id. Offsets
+// that none of them holds are a gap.
 //
 // Attributes:
 //   - ID
@@ -4173,6 +5396,7 @@ func (p *Extent) String() string {
 //   - Lost: The entries of a closed ledger that every holder has lost. The ranges are in order, and none adjoins another.
 //   - Roll: The controller asks the owner to roll this open ledger, so that it can be repaired.
 //   - Buffered: Its entries may be confirmed before they are synced. A whole copy is synced all the same.
+//   - Rewritten: It has what was kept of other ledgers. Until it replaces them it is an output, and is not in the chain.
 type Ledger struct {
 	ID          int64       `thrift:"id,1" db:"id" json:"id"`
 	Topic       int64       `thrift:"topic,2" db:"topic" json:"topic"`
@@ -4187,6 +5411,8 @@ type Ledger struct {
 	Lost        []*Range    `thrift:"lost,11" db:"lost" json:"lost"`
 	Roll        bool        `thrift:"roll,12" db:"roll" json:"roll"`
 	Buffered    bool        `thrift:"buffered,13" db:"buffered" json:"buffered"`
+	// unused fields # 14 to 199
+	Rewritten bool `thrift:"rewritten,200" db:"rewritten" json:"rewritten"`
 }
 
 func NewLedger() *Ledger {
@@ -4249,8 +5475,18 @@ func (p *Ledger) GetRoll() bool {
 func (p *Ledger) GetBuffered() bool {
 	return p.Buffered
 }
+
+var Ledger_Rewritten_DEFAULT bool = false
+
+func (p *Ledger) GetRewritten() bool {
+	return p.Rewritten
+}
 func (p *Ledger) IsSetExtent() bool {
 	return p.Extent != nil
+}
+
+func (p *Ledger) IsSetRewritten() bool {
+	return p.Rewritten != Ledger_Rewritten_DEFAULT
 }
 
 func (p *Ledger) Read(ctx context.Context, iprot thrift.TProtocol) error {
@@ -4397,6 +5633,16 @@ func (p *Ledger) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 200:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField200(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -4457,11 +5703,11 @@ func (p *Ledger) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Member, 0, size)
 	p.WriteSet = tSlice
 	for i := 0; i < size; i++ {
-		_elem6 := &Member{}
-		if err := _elem6.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem6), err)
+		_elem8 := &Member{}
+		if err := _elem8.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem8), err)
 		}
-		p.WriteSet = append(p.WriteSet, _elem6)
+		p.WriteSet = append(p.WriteSet, _elem8)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -4504,11 +5750,11 @@ func (p *Ledger) ReadField9(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Copy, 0, size)
 	p.Copies = tSlice
 	for i := 0; i < size; i++ {
-		_elem7 := &Copy{}
-		if err := _elem7.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem7), err)
+		_elem9 := &Copy{}
+		if err := _elem9.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem9), err)
 		}
-		p.Copies = append(p.Copies, _elem7)
+		p.Copies = append(p.Copies, _elem9)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -4532,11 +5778,11 @@ func (p *Ledger) ReadField11(ctx context.Context, iprot thrift.TProtocol) error 
 	tSlice := make([]*Range, 0, size)
 	p.Lost = tSlice
 	for i := 0; i < size; i++ {
-		_elem8 := &Range{}
-		if err := _elem8.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem8), err)
+		_elem10 := &Range{}
+		if err := _elem10.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem10), err)
 		}
-		p.Lost = append(p.Lost, _elem8)
+		p.Lost = append(p.Lost, _elem10)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -4558,6 +5804,15 @@ func (p *Ledger) ReadField13(ctx context.Context, iprot thrift.TProtocol) error 
 		return thrift.PrependError("error reading field 13: ", err)
 	} else {
 		p.Buffered = v
+	}
+	return nil
+}
+
+func (p *Ledger) ReadField200(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 200: ", err)
+	} else {
+		p.Rewritten = v
 	}
 	return nil
 }
@@ -4604,6 +5859,9 @@ func (p *Ledger) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField13(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField200(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -4811,6 +6069,21 @@ func (p *Ledger) writeField13(ctx context.Context, oprot thrift.TProtocol) (err 
 	return err
 }
 
+func (p *Ledger) writeField200(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetRewritten() {
+		if err := oprot.WriteFieldBegin(ctx, "rewritten", thrift.BOOL, 200); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 200:rewritten: ", p), err)
+		}
+		if err := oprot.WriteBool(ctx, bool(p.Rewritten)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.rewritten (200) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 200:rewritten: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *Ledger) Equals(other *Ledger) bool {
 	if p == other {
 		return true
@@ -4833,8 +6106,8 @@ func (p *Ledger) Equals(other *Ledger) bool {
 		return false
 	}
 	for i, _tgt := range p.WriteSet {
-		_src9 := other.WriteSet[i]
-		if !_tgt.Equals(_src9) {
+		_src11 := other.WriteSet[i]
+		if !_tgt.Equals(_src11) {
 			return false
 		}
 	}
@@ -4851,8 +6124,8 @@ func (p *Ledger) Equals(other *Ledger) bool {
 		return false
 	}
 	for i, _tgt := range p.Copies {
-		_src10 := other.Copies[i]
-		if !_tgt.Equals(_src10) {
+		_src12 := other.Copies[i]
+		if !_tgt.Equals(_src12) {
 			return false
 		}
 	}
@@ -4863,8 +6136,8 @@ func (p *Ledger) Equals(other *Ledger) bool {
 		return false
 	}
 	for i, _tgt := range p.Lost {
-		_src11 := other.Lost[i]
-		if !_tgt.Equals(_src11) {
+		_src13 := other.Lost[i]
+		if !_tgt.Equals(_src13) {
 			return false
 		}
 	}
@@ -4872,6 +6145,9 @@ func (p *Ledger) Equals(other *Ledger) bool {
 		return false
 	}
 	if p.Buffered != other.Buffered {
+		return false
+	}
+	if p.Rewritten != other.Rewritten {
 		return false
 	}
 	return true
@@ -4882,6 +6158,217 @@ func (p *Ledger) String() string {
 		return "<nil>"
 	}
 	return fmt.Sprintf("Ledger(%+v)", *p)
+}
+
+// Some of a snapshot's ledgers, in the form that internal/meta/packing.go describes. Only a full update has these.
+//
+// Attributes:
+//   - Bookies: The bookies that the ledgers name by index. The list is the same throughout a snapshot.
+//   - Ledgers
+type PackedLedgers struct {
+	Bookies []string `thrift:"bookies,1" db:"bookies" json:"bookies"`
+	Ledgers [][]byte `thrift:"ledgers,2" db:"ledgers" json:"ledgers"`
+}
+
+func NewPackedLedgers() *PackedLedgers {
+	return &PackedLedgers{}
+}
+
+func (p *PackedLedgers) GetBookies() []string {
+	return p.Bookies
+}
+
+func (p *PackedLedgers) GetLedgers() [][]byte {
+	return p.Ledgers
+}
+func (p *PackedLedgers) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *PackedLedgers) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]string, 0, size)
+	p.Bookies = tSlice
+	for i := 0; i < size; i++ {
+		var _elem14 string
+		if v, err := iprot.ReadString(ctx); err != nil {
+			return thrift.PrependError("error reading field 0: ", err)
+		} else {
+			_elem14 = v
+		}
+		p.Bookies = append(p.Bookies, _elem14)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *PackedLedgers) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([][]byte, 0, size)
+	p.Ledgers = tSlice
+	for i := 0; i < size; i++ {
+		var _elem15 []byte
+		if v, err := iprot.ReadBinary(ctx); err != nil {
+			return thrift.PrependError("error reading field 0: ", err)
+		} else {
+			_elem15 = v
+		}
+		p.Ledgers = append(p.Ledgers, _elem15)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *PackedLedgers) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "PackedLedgers"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *PackedLedgers) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "bookies", thrift.LIST, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:bookies: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRING, len(p.Bookies)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Bookies {
+		if err := oprot.WriteString(ctx, string(v)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T. (0) field write error: ", p), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:bookies: ", p), err)
+	}
+	return err
+}
+
+func (p *PackedLedgers) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "ledgers", thrift.LIST, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:ledgers: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRING, len(p.Ledgers)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Ledgers {
+		if err := oprot.WriteBinary(ctx, v); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T. (0) field write error: ", p), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:ledgers: ", p), err)
+	}
+	return err
+}
+
+func (p *PackedLedgers) Equals(other *PackedLedgers) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if len(p.Bookies) != len(other.Bookies) {
+		return false
+	}
+	for i, _tgt := range p.Bookies {
+		_src16 := other.Bookies[i]
+		if _tgt != _src16 {
+			return false
+		}
+	}
+	if len(p.Ledgers) != len(other.Ledgers) {
+		return false
+	}
+	for i, _tgt := range p.Ledgers {
+		_src17 := other.Ledgers[i]
+		if bytes.Compare(_tgt, _src17) != 0 {
+			return false
+		}
+	}
+	return true
+}
+
+func (p *PackedLedgers) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("PackedLedgers(%+v)", *p)
 }
 
 // An order to a bookie to delete its copy of a ledger, if that is older than `stamp`.
@@ -5085,18 +6572,555 @@ func (p *Tombstone) String() string {
 	return fmt.Sprintf("Tombstone(%+v)", *p)
 }
 
+// What a coordinator needs to take over a member that is a Kafka client.
+//
+// Attributes:
+//   - Instance: Empty unless the member is static.
+//   - ClientID
+//   - ClientHost
+//   - RebalanceMs
+//   - Metadata: What the member told the leader for the group's protocol, and what the leader answered.
+//   - Assignment
+type KafkaMember struct {
+	Instance    string `thrift:"instance,1" db:"instance" json:"instance"`
+	ClientID    string `thrift:"client_id,2" db:"client_id" json:"client_id"`
+	ClientHost  string `thrift:"client_host,3" db:"client_host" json:"client_host"`
+	RebalanceMs int32  `thrift:"rebalance_ms,4" db:"rebalance_ms" json:"rebalance_ms"`
+	Metadata    []byte `thrift:"metadata,5" db:"metadata" json:"metadata"`
+	Assignment  []byte `thrift:"assignment,6" db:"assignment" json:"assignment"`
+}
+
+func NewKafkaMember() *KafkaMember {
+	return &KafkaMember{}
+}
+
+func (p *KafkaMember) GetInstance() string {
+	return p.Instance
+}
+
+func (p *KafkaMember) GetClientID() string {
+	return p.ClientID
+}
+
+func (p *KafkaMember) GetClientHost() string {
+	return p.ClientHost
+}
+
+func (p *KafkaMember) GetRebalanceMs() int32 {
+	return p.RebalanceMs
+}
+
+func (p *KafkaMember) GetMetadata() []byte {
+	return p.Metadata
+}
+
+func (p *KafkaMember) GetAssignment() []byte {
+	return p.Assignment
+}
+func (p *KafkaMember) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 5:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField5(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 6:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField6(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *KafkaMember) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Instance = v
+	}
+	return nil
+}
+
+func (p *KafkaMember) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.ClientID = v
+	}
+	return nil
+}
+
+func (p *KafkaMember) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.ClientHost = v
+	}
+	return nil
+}
+
+func (p *KafkaMember) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 4: ", err)
+	} else {
+		p.RebalanceMs = v
+	}
+	return nil
+}
+
+func (p *KafkaMember) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBinary(ctx); err != nil {
+		return thrift.PrependError("error reading field 5: ", err)
+	} else {
+		p.Metadata = v
+	}
+	return nil
+}
+
+func (p *KafkaMember) ReadField6(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBinary(ctx); err != nil {
+		return thrift.PrependError("error reading field 6: ", err)
+	} else {
+		p.Assignment = v
+	}
+	return nil
+}
+
+func (p *KafkaMember) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "KafkaMember"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField6(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *KafkaMember) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "instance", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:instance: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Instance)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.instance (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:instance: ", p), err)
+	}
+	return err
+}
+
+func (p *KafkaMember) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "client_id", thrift.STRING, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:client_id: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.ClientID)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.client_id (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:client_id: ", p), err)
+	}
+	return err
+}
+
+func (p *KafkaMember) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "client_host", thrift.STRING, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:client_host: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.ClientHost)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.client_host (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:client_host: ", p), err)
+	}
+	return err
+}
+
+func (p *KafkaMember) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "rebalance_ms", thrift.I32, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:rebalance_ms: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.RebalanceMs)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.rebalance_ms (4) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:rebalance_ms: ", p), err)
+	}
+	return err
+}
+
+func (p *KafkaMember) writeField5(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "metadata", thrift.STRING, 5); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:metadata: ", p), err)
+	}
+	if err := oprot.WriteBinary(ctx, p.Metadata); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.metadata (5) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 5:metadata: ", p), err)
+	}
+	return err
+}
+
+func (p *KafkaMember) writeField6(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "assignment", thrift.STRING, 6); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 6:assignment: ", p), err)
+	}
+	if err := oprot.WriteBinary(ctx, p.Assignment); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.assignment (6) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 6:assignment: ", p), err)
+	}
+	return err
+}
+
+func (p *KafkaMember) Equals(other *KafkaMember) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Instance != other.Instance {
+		return false
+	}
+	if p.ClientID != other.ClientID {
+		return false
+	}
+	if p.ClientHost != other.ClientHost {
+		return false
+	}
+	if p.RebalanceMs != other.RebalanceMs {
+		return false
+	}
+	if bytes.Compare(p.Metadata, other.Metadata) != 0 {
+		return false
+	}
+	if bytes.Compare(p.Assignment, other.Assignment) != 0 {
+		return false
+	}
+	return true
+}
+
+func (p *KafkaMember) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("KafkaMember(%+v)", *p)
+}
+
+// The last generation that Kafka clients have completed in a group.
+//
+// Attributes:
+//   - Generation
+//   - ProtocolType
+//   - Protocol
+type KafkaGeneration struct {
+	Generation   int32  `thrift:"generation,1" db:"generation" json:"generation"`
+	ProtocolType string `thrift:"protocol_type,2" db:"protocol_type" json:"protocol_type"`
+	Protocol     string `thrift:"protocol,3" db:"protocol" json:"protocol"`
+}
+
+func NewKafkaGeneration() *KafkaGeneration {
+	return &KafkaGeneration{}
+}
+
+func (p *KafkaGeneration) GetGeneration() int32 {
+	return p.Generation
+}
+
+func (p *KafkaGeneration) GetProtocolType() string {
+	return p.ProtocolType
+}
+
+func (p *KafkaGeneration) GetProtocol() string {
+	return p.Protocol
+}
+func (p *KafkaGeneration) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *KafkaGeneration) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Generation = v
+	}
+	return nil
+}
+
+func (p *KafkaGeneration) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.ProtocolType = v
+	}
+	return nil
+}
+
+func (p *KafkaGeneration) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Protocol = v
+	}
+	return nil
+}
+
+func (p *KafkaGeneration) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "KafkaGeneration"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *KafkaGeneration) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "generation", thrift.I32, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:generation: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Generation)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.generation (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:generation: ", p), err)
+	}
+	return err
+}
+
+func (p *KafkaGeneration) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "protocol_type", thrift.STRING, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:protocol_type: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.ProtocolType)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.protocol_type (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:protocol_type: ", p), err)
+	}
+	return err
+}
+
+func (p *KafkaGeneration) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "protocol", thrift.STRING, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:protocol: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Protocol)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.protocol (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:protocol: ", p), err)
+	}
+	return err
+}
+
+func (p *KafkaGeneration) Equals(other *KafkaGeneration) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Generation != other.Generation {
+		return false
+	}
+	if p.ProtocolType != other.ProtocolType {
+		return false
+	}
+	if p.Protocol != other.Protocol {
+		return false
+	}
+	return true
+}
+
+func (p *KafkaGeneration) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("KafkaGeneration(%+v)", *p)
+}
+
 // Attributes:
 //   - ID
 //   - Incarnation: Identifies the process that has the id now.
 //   - Topics: The ids of the topics that it subscribes to, in order. Some may have been deleted.
 //   - SessionMs
 //   - Plans: The member makes the group's plans while it is the leader.
+//   - Kafka: Either all of a group's members have this, or none.
 type GroupMember struct {
 	ID          string  `thrift:"id,1" db:"id" json:"id"`
 	Incarnation int64   `thrift:"incarnation,2" db:"incarnation" json:"incarnation"`
 	Topics      []int64 `thrift:"topics,3" db:"topics" json:"topics"`
 	SessionMs   int32   `thrift:"session_ms,4" db:"session_ms" json:"session_ms"`
 	Plans       bool    `thrift:"plans,5" db:"plans" json:"plans"`
+	// unused fields # 6 to 199
+	Kafka *KafkaMember `thrift:"kafka,200" db:"kafka" json:"kafka,omitempty"`
 }
 
 func NewGroupMember() *GroupMember {
@@ -5122,6 +7146,19 @@ func (p *GroupMember) GetSessionMs() int32 {
 func (p *GroupMember) GetPlans() bool {
 	return p.Plans
 }
+
+var GroupMember_Kafka_DEFAULT *KafkaMember
+
+func (p *GroupMember) GetKafka() *KafkaMember {
+	if !p.IsSetKafka() {
+		return GroupMember_Kafka_DEFAULT
+	}
+	return p.Kafka
+}
+func (p *GroupMember) IsSetKafka() bool {
+	return p.Kafka != nil
+}
+
 func (p *GroupMember) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
@@ -5186,6 +7223,16 @@ func (p *GroupMember) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 200:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField200(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -5227,13 +7274,13 @@ func (p *GroupMember) ReadField3(ctx context.Context, iprot thrift.TProtocol) er
 	tSlice := make([]int64, 0, size)
 	p.Topics = tSlice
 	for i := 0; i < size; i++ {
-		var _elem12 int64
+		var _elem18 int64
 		if v, err := iprot.ReadI64(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem12 = v
+			_elem18 = v
 		}
-		p.Topics = append(p.Topics, _elem12)
+		p.Topics = append(p.Topics, _elem18)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -5259,6 +7306,14 @@ func (p *GroupMember) ReadField5(ctx context.Context, iprot thrift.TProtocol) er
 	return nil
 }
 
+func (p *GroupMember) ReadField200(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Kafka = &KafkaMember{}
+	if err := p.Kafka.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Kafka), err)
+	}
+	return nil
+}
+
 func (p *GroupMember) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "GroupMember"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -5277,6 +7332,9 @@ func (p *GroupMember) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField200(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -5362,6 +7420,21 @@ func (p *GroupMember) writeField5(ctx context.Context, oprot thrift.TProtocol) (
 	return err
 }
 
+func (p *GroupMember) writeField200(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetKafka() {
+		if err := oprot.WriteFieldBegin(ctx, "kafka", thrift.STRUCT, 200); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 200:kafka: ", p), err)
+		}
+		if err := p.Kafka.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Kafka), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 200:kafka: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *GroupMember) Equals(other *GroupMember) bool {
 	if p == other {
 		return true
@@ -5378,8 +7451,8 @@ func (p *GroupMember) Equals(other *GroupMember) bool {
 		return false
 	}
 	for i, _tgt := range p.Topics {
-		_src13 := other.Topics[i]
-		if _tgt != _src13 {
+		_src19 := other.Topics[i]
+		if _tgt != _src19 {
 			return false
 		}
 	}
@@ -5387,6 +7460,9 @@ func (p *GroupMember) Equals(other *GroupMember) bool {
 		return false
 	}
 	if p.Plans != other.Plans {
+		return false
+	}
+	if !p.Kafka.Equals(other.Kafka) {
 		return false
 	}
 	return true
@@ -5408,6 +7484,7 @@ func (p *GroupMember) String() string {
 //   - Generation: `generation` is issued at each change of members and each plan. The plan is current if `planned` equals it.
 //   - Planned
 //   - LastTopics: While the group has no members, the topics of its last member. It is empty if those are not known.
+//   - Kafka
 type Group struct {
 	ID          int64          `thrift:"id,1" db:"id" json:"id"`
 	Name        string         `thrift:"name,2" db:"name" json:"name"`
@@ -5417,7 +7494,8 @@ type Group struct {
 	Generation  int64          `thrift:"generation,6" db:"generation" json:"generation"`
 	Planned     int64          `thrift:"planned,7" db:"planned" json:"planned"`
 	// unused fields # 8 to 199
-	LastTopics []int64 `thrift:"last_topics,200" db:"last_topics" json:"last_topics"`
+	LastTopics []int64          `thrift:"last_topics,200" db:"last_topics" json:"last_topics"`
+	Kafka      *KafkaGeneration `thrift:"kafka,201" db:"kafka" json:"kafka,omitempty"`
 }
 
 func NewGroup() *Group {
@@ -5455,6 +7533,19 @@ func (p *Group) GetPlanned() int64 {
 func (p *Group) GetLastTopics() []int64 {
 	return p.LastTopics
 }
+
+var Group_Kafka_DEFAULT *KafkaGeneration
+
+func (p *Group) GetKafka() *KafkaGeneration {
+	if !p.IsSetKafka() {
+		return Group_Kafka_DEFAULT
+	}
+	return p.Kafka
+}
+func (p *Group) IsSetKafka() bool {
+	return p.Kafka != nil
+}
+
 func (p *Group) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
@@ -5549,6 +7640,16 @@ func (p *Group) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 201:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField201(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -5608,11 +7709,11 @@ func (p *Group) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*GroupMember, 0, size)
 	p.Members = tSlice
 	for i := 0; i < size; i++ {
-		_elem14 := &GroupMember{}
-		if err := _elem14.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem14), err)
+		_elem20 := &GroupMember{}
+		if err := _elem20.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem20), err)
 		}
-		p.Members = append(p.Members, _elem14)
+		p.Members = append(p.Members, _elem20)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -5646,16 +7747,24 @@ func (p *Group) ReadField200(ctx context.Context, iprot thrift.TProtocol) error 
 	tSlice := make([]int64, 0, size)
 	p.LastTopics = tSlice
 	for i := 0; i < size; i++ {
-		var _elem15 int64
+		var _elem21 int64
 		if v, err := iprot.ReadI64(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem15 = v
+			_elem21 = v
 		}
-		p.LastTopics = append(p.LastTopics, _elem15)
+		p.LastTopics = append(p.LastTopics, _elem21)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *Group) ReadField201(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Kafka = &KafkaGeneration{}
+	if err := p.Kafka.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Kafka), err)
 	}
 	return nil
 }
@@ -5687,6 +7796,9 @@ func (p *Group) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField200(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField201(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -5819,6 +7931,21 @@ func (p *Group) writeField200(ctx context.Context, oprot thrift.TProtocol) (err 
 	return err
 }
 
+func (p *Group) writeField201(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetKafka() {
+		if err := oprot.WriteFieldBegin(ctx, "kafka", thrift.STRUCT, 201); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 201:kafka: ", p), err)
+		}
+		if err := p.Kafka.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Kafka), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 201:kafka: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *Group) Equals(other *Group) bool {
 	if p == other {
 		return true
@@ -5841,8 +7968,8 @@ func (p *Group) Equals(other *Group) bool {
 		return false
 	}
 	for i, _tgt := range p.Members {
-		_src16 := other.Members[i]
-		if !_tgt.Equals(_src16) {
+		_src22 := other.Members[i]
+		if !_tgt.Equals(_src22) {
 			return false
 		}
 	}
@@ -5856,10 +7983,13 @@ func (p *Group) Equals(other *Group) bool {
 		return false
 	}
 	for i, _tgt := range p.LastTopics {
-		_src17 := other.LastTopics[i]
-		if _tgt != _src17 {
+		_src23 := other.LastTopics[i]
+		if _tgt != _src23 {
 			return false
 		}
+	}
+	if !p.Kafka.Equals(other.Kafka) {
+		return false
 	}
 	return true
 }
@@ -5871,6 +8001,277 @@ func (p *Group) String() string {
 	return fmt.Sprintf("Group(%+v)", *p)
 }
 
+// Adds a member to the end of a group, or removes one, without repeating the others.
+//
+// Attributes:
+//   - Group
+//   - Generation
+//   - Joined
+//   - Left
+type MemberChange struct {
+	Group      int64        `thrift:"group,1" db:"group" json:"group"`
+	Generation int64        `thrift:"generation,2" db:"generation" json:"generation"`
+	Joined     *GroupMember `thrift:"joined,3" db:"joined" json:"joined,omitempty"`
+	Left       *string      `thrift:"left,4" db:"left" json:"left,omitempty"`
+}
+
+func NewMemberChange() *MemberChange {
+	return &MemberChange{}
+}
+
+func (p *MemberChange) GetGroup() int64 {
+	return p.Group
+}
+
+func (p *MemberChange) GetGeneration() int64 {
+	return p.Generation
+}
+
+var MemberChange_Joined_DEFAULT *GroupMember
+
+func (p *MemberChange) GetJoined() *GroupMember {
+	if !p.IsSetJoined() {
+		return MemberChange_Joined_DEFAULT
+	}
+	return p.Joined
+}
+
+var MemberChange_Left_DEFAULT string
+
+func (p *MemberChange) GetLeft() string {
+	if !p.IsSetLeft() {
+		return MemberChange_Left_DEFAULT
+	}
+	return *p.Left
+}
+func (p *MemberChange) IsSetJoined() bool {
+	return p.Joined != nil
+}
+
+func (p *MemberChange) IsSetLeft() bool {
+	return p.Left != nil
+}
+
+func (p *MemberChange) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *MemberChange) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Group = v
+	}
+	return nil
+}
+
+func (p *MemberChange) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Generation = v
+	}
+	return nil
+}
+
+func (p *MemberChange) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Joined = &GroupMember{}
+	if err := p.Joined.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Joined), err)
+	}
+	return nil
+}
+
+func (p *MemberChange) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 4: ", err)
+	} else {
+		p.Left = &v
+	}
+	return nil
+}
+
+func (p *MemberChange) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "MemberChange"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *MemberChange) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "group", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:group: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Group)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.group (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:group: ", p), err)
+	}
+	return err
+}
+
+func (p *MemberChange) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "generation", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:generation: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Generation)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.generation (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:generation: ", p), err)
+	}
+	return err
+}
+
+func (p *MemberChange) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetJoined() {
+		if err := oprot.WriteFieldBegin(ctx, "joined", thrift.STRUCT, 3); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:joined: ", p), err)
+		}
+		if err := p.Joined.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Joined), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 3:joined: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *MemberChange) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetLeft() {
+		if err := oprot.WriteFieldBegin(ctx, "left", thrift.STRING, 4); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:left: ", p), err)
+		}
+		if err := oprot.WriteString(ctx, string(*p.Left)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.left (4) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 4:left: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *MemberChange) Equals(other *MemberChange) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Group != other.Group {
+		return false
+	}
+	if p.Generation != other.Generation {
+		return false
+	}
+	if !p.Joined.Equals(other.Joined) {
+		return false
+	}
+	if p.Left != other.Left {
+		if p.Left == nil || other.Left == nil {
+			return false
+		}
+		if (*p.Left) != (*other.Left) {
+			return false
+		}
+	}
+	return true
+}
+
+func (p *MemberChange) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("MemberChange(%+v)", *p)
+}
+
 // A group's place in a partition, and who may move it.
 //
 // Attributes:
@@ -5878,28 +8279,30 @@ func (p *Group) String() string {
 //   - Topic
 //   - Partition
 //   - Offset: The next offset to handle, or -1.
-//   - Planned: The member that the plan gives the partition to, and the one that holds it. Either may be empty.
+//   - PlannedMember: The member that the plan gives the partition to, and the one that holds it. Either may be empty.
 //   - Holder
 //   - Grant: The number of the holder's grant, and that of the last to be released.
-//   - Released
-//   - LastSeek: The number issued at the last seek.
+//   - ReleasedGrant
+//   - LastSeek: The number issued at the last seek, or commit by a Kafka client.
 //   - Time: When the cursor was last committed, in cluster time. It is only for display.
 //   - Skipped: How many offsets it has passed over as gaps since the last seek.
 //   - Origin: The partition's start when the cursor was made. Until there is an offset, gaps count from here.
+//   - Metadata: The text that a Kafka client has committed with the offset.
 type Cursor struct {
-	Group     int64  `thrift:"group,1" db:"group" json:"group"`
-	Topic     int64  `thrift:"topic,2" db:"topic" json:"topic"`
-	Partition int32  `thrift:"partition,3" db:"partition" json:"partition"`
-	Offset    int64  `thrift:"offset,4" db:"offset" json:"offset"`
-	Planned   string `thrift:"planned,5" db:"planned" json:"planned"`
-	Holder    string `thrift:"holder,6" db:"holder" json:"holder"`
-	Grant     int64  `thrift:"grant,7" db:"grant" json:"grant"`
-	Released  int64  `thrift:"released,8" db:"released" json:"released"`
-	LastSeek  int64  `thrift:"last_seek,9" db:"last_seek" json:"last_seek"`
-	Time      int64  `thrift:"time,10" db:"time" json:"time"`
+	Group         int64  `thrift:"group,1" db:"group" json:"group"`
+	Topic         int64  `thrift:"topic,2" db:"topic" json:"topic"`
+	Partition     int32  `thrift:"partition,3" db:"partition" json:"partition"`
+	Offset        int64  `thrift:"offset,4" db:"offset" json:"offset"`
+	PlannedMember string `thrift:"planned_member,5" db:"planned_member" json:"planned_member"`
+	Holder        string `thrift:"holder,6" db:"holder" json:"holder"`
+	Grant         int64  `thrift:"grant,7" db:"grant" json:"grant"`
+	ReleasedGrant int64  `thrift:"released_grant,8" db:"released_grant" json:"released_grant"`
+	LastSeek      int64  `thrift:"last_seek,9" db:"last_seek" json:"last_seek"`
+	Time          int64  `thrift:"time,10" db:"time" json:"time"`
 	// unused fields # 11 to 199
-	Skipped int64  `thrift:"skipped,200" db:"skipped" json:"skipped"`
-	Origin  *int64 `thrift:"origin,201" db:"origin" json:"origin,omitempty"`
+	Skipped  int64  `thrift:"skipped,200" db:"skipped" json:"skipped"`
+	Origin   *int64 `thrift:"origin,201" db:"origin" json:"origin,omitempty"`
+	Metadata string `thrift:"metadata,202" db:"metadata" json:"metadata"`
 }
 
 func NewCursor() *Cursor {
@@ -5922,8 +8325,8 @@ func (p *Cursor) GetOffset() int64 {
 	return p.Offset
 }
 
-func (p *Cursor) GetPlanned() string {
-	return p.Planned
+func (p *Cursor) GetPlannedMember() string {
+	return p.PlannedMember
 }
 
 func (p *Cursor) GetHolder() string {
@@ -5934,8 +8337,8 @@ func (p *Cursor) GetGrant() int64 {
 	return p.Grant
 }
 
-func (p *Cursor) GetReleased() int64 {
-	return p.Released
+func (p *Cursor) GetReleasedGrant() int64 {
+	return p.ReleasedGrant
 }
 
 func (p *Cursor) GetLastSeek() int64 {
@@ -5958,8 +8361,18 @@ func (p *Cursor) GetOrigin() int64 {
 	}
 	return *p.Origin
 }
+
+var Cursor_Metadata_DEFAULT string = ""
+
+func (p *Cursor) GetMetadata() string {
+	return p.Metadata
+}
 func (p *Cursor) IsSetOrigin() bool {
 	return p.Origin != nil
+}
+
+func (p *Cursor) IsSetMetadata() bool {
+	return p.Metadata != Cursor_Metadata_DEFAULT
 }
 
 func (p *Cursor) Read(ctx context.Context, iprot thrift.TProtocol) error {
@@ -6096,6 +8509,16 @@ func (p *Cursor) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 202:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField202(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -6151,7 +8574,7 @@ func (p *Cursor) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
 	if v, err := iprot.ReadString(ctx); err != nil {
 		return thrift.PrependError("error reading field 5: ", err)
 	} else {
-		p.Planned = v
+		p.PlannedMember = v
 	}
 	return nil
 }
@@ -6178,7 +8601,7 @@ func (p *Cursor) ReadField8(ctx context.Context, iprot thrift.TProtocol) error {
 	if v, err := iprot.ReadI64(ctx); err != nil {
 		return thrift.PrependError("error reading field 8: ", err)
 	} else {
-		p.Released = v
+		p.ReleasedGrant = v
 	}
 	return nil
 }
@@ -6215,6 +8638,15 @@ func (p *Cursor) ReadField201(ctx context.Context, iprot thrift.TProtocol) error
 		return thrift.PrependError("error reading field 201: ", err)
 	} else {
 		p.Origin = &v
+	}
+	return nil
+}
+
+func (p *Cursor) ReadField202(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 202: ", err)
+	} else {
+		p.Metadata = v
 	}
 	return nil
 }
@@ -6258,6 +8690,9 @@ func (p *Cursor) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField201(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField202(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -6323,14 +8758,14 @@ func (p *Cursor) writeField4(ctx context.Context, oprot thrift.TProtocol) (err e
 }
 
 func (p *Cursor) writeField5(ctx context.Context, oprot thrift.TProtocol) (err error) {
-	if err := oprot.WriteFieldBegin(ctx, "planned", thrift.STRING, 5); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:planned: ", p), err)
+	if err := oprot.WriteFieldBegin(ctx, "planned_member", thrift.STRING, 5); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:planned_member: ", p), err)
 	}
-	if err := oprot.WriteString(ctx, string(p.Planned)); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T.planned (5) field write error: ", p), err)
+	if err := oprot.WriteString(ctx, string(p.PlannedMember)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.planned_member (5) field write error: ", p), err)
 	}
 	if err := oprot.WriteFieldEnd(ctx); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field end error 5:planned: ", p), err)
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 5:planned_member: ", p), err)
 	}
 	return err
 }
@@ -6362,14 +8797,14 @@ func (p *Cursor) writeField7(ctx context.Context, oprot thrift.TProtocol) (err e
 }
 
 func (p *Cursor) writeField8(ctx context.Context, oprot thrift.TProtocol) (err error) {
-	if err := oprot.WriteFieldBegin(ctx, "released", thrift.I64, 8); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field begin error 8:released: ", p), err)
+	if err := oprot.WriteFieldBegin(ctx, "released_grant", thrift.I64, 8); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 8:released_grant: ", p), err)
 	}
-	if err := oprot.WriteI64(ctx, int64(p.Released)); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T.released (8) field write error: ", p), err)
+	if err := oprot.WriteI64(ctx, int64(p.ReleasedGrant)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.released_grant (8) field write error: ", p), err)
 	}
 	if err := oprot.WriteFieldEnd(ctx); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field end error 8:released: ", p), err)
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 8:released_grant: ", p), err)
 	}
 	return err
 }
@@ -6428,6 +8863,21 @@ func (p *Cursor) writeField201(ctx context.Context, oprot thrift.TProtocol) (err
 	return err
 }
 
+func (p *Cursor) writeField202(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetMetadata() {
+		if err := oprot.WriteFieldBegin(ctx, "metadata", thrift.STRING, 202); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 202:metadata: ", p), err)
+		}
+		if err := oprot.WriteString(ctx, string(p.Metadata)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.metadata (202) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 202:metadata: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *Cursor) Equals(other *Cursor) bool {
 	if p == other {
 		return true
@@ -6446,7 +8896,7 @@ func (p *Cursor) Equals(other *Cursor) bool {
 	if p.Offset != other.Offset {
 		return false
 	}
-	if p.Planned != other.Planned {
+	if p.PlannedMember != other.PlannedMember {
 		return false
 	}
 	if p.Holder != other.Holder {
@@ -6455,7 +8905,7 @@ func (p *Cursor) Equals(other *Cursor) bool {
 	if p.Grant != other.Grant {
 		return false
 	}
-	if p.Released != other.Released {
+	if p.ReleasedGrant != other.ReleasedGrant {
 		return false
 	}
 	if p.LastSeek != other.LastSeek {
@@ -6475,6 +8925,9 @@ func (p *Cursor) Equals(other *Cursor) bool {
 			return false
 		}
 	}
+	if p.Metadata != other.Metadata {
+		return false
+	}
 	return true
 }
 
@@ -6483,6 +8936,1724 @@ func (p *Cursor) String() string {
 		return "<nil>"
 	}
 	return fmt.Sprintf("Cursor(%+v)", *p)
+}
+
+// Attributes:
+//   - Topic
+//   - Partition
+//   - Offset
+//   - Metadata
+//   - Lost: As in Commit.
+type OffsetCommit struct {
+	Topic     int64    `thrift:"topic,1" db:"topic" json:"topic"`
+	Partition int32    `thrift:"partition,2" db:"partition" json:"partition"`
+	Offset    int64    `thrift:"offset,3" db:"offset" json:"offset"`
+	Metadata  string   `thrift:"metadata,4" db:"metadata" json:"metadata"`
+	Lost      []*Range `thrift:"lost,5" db:"lost" json:"lost"`
+}
+
+func NewOffsetCommit() *OffsetCommit {
+	return &OffsetCommit{}
+}
+
+func (p *OffsetCommit) GetTopic() int64 {
+	return p.Topic
+}
+
+func (p *OffsetCommit) GetPartition() int32 {
+	return p.Partition
+}
+
+func (p *OffsetCommit) GetOffset() int64 {
+	return p.Offset
+}
+
+func (p *OffsetCommit) GetMetadata() string {
+	return p.Metadata
+}
+
+func (p *OffsetCommit) GetLost() []*Range {
+	return p.Lost
+}
+func (p *OffsetCommit) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 5:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField5(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *OffsetCommit) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Topic = v
+	}
+	return nil
+}
+
+func (p *OffsetCommit) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Partition = v
+	}
+	return nil
+}
+
+func (p *OffsetCommit) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Offset = v
+	}
+	return nil
+}
+
+func (p *OffsetCommit) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 4: ", err)
+	} else {
+		p.Metadata = v
+	}
+	return nil
+}
+
+func (p *OffsetCommit) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*Range, 0, size)
+	p.Lost = tSlice
+	for i := 0; i < size; i++ {
+		_elem24 := &Range{}
+		if err := _elem24.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem24), err)
+		}
+		p.Lost = append(p.Lost, _elem24)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *OffsetCommit) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "OffsetCommit"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *OffsetCommit) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "topic", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:topic: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Topic)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.topic (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:topic: ", p), err)
+	}
+	return err
+}
+
+func (p *OffsetCommit) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "partition", thrift.I32, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:partition: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Partition)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.partition (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:partition: ", p), err)
+	}
+	return err
+}
+
+func (p *OffsetCommit) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "offset", thrift.I64, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:offset: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Offset)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.offset (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:offset: ", p), err)
+	}
+	return err
+}
+
+func (p *OffsetCommit) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "metadata", thrift.STRING, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:metadata: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Metadata)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.metadata (4) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:metadata: ", p), err)
+	}
+	return err
+}
+
+func (p *OffsetCommit) writeField5(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "lost", thrift.LIST, 5); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:lost: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Lost)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Lost {
+		if err := v.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 5:lost: ", p), err)
+	}
+	return err
+}
+
+func (p *OffsetCommit) Equals(other *OffsetCommit) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Topic != other.Topic {
+		return false
+	}
+	if p.Partition != other.Partition {
+		return false
+	}
+	if p.Offset != other.Offset {
+		return false
+	}
+	if p.Metadata != other.Metadata {
+		return false
+	}
+	if len(p.Lost) != len(other.Lost) {
+		return false
+	}
+	for i, _tgt := range p.Lost {
+		_src25 := other.Lost[i]
+		if !_tgt.Equals(_src25) {
+			return false
+		}
+	}
+	return true
+}
+
+func (p *OffsetCommit) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("OffsetCommit(%+v)", *p)
+}
+
+// A producer id with one of its epochs. They are ordered by id, and then by epoch.
+//
+// Attributes:
+//   - Producer
+//   - Epoch
+type ProducerEpoch struct {
+	Producer int64 `thrift:"producer,1" db:"producer" json:"producer"`
+	Epoch    int16 `thrift:"epoch,2" db:"epoch" json:"epoch"`
+}
+
+func NewProducerEpoch() *ProducerEpoch {
+	return &ProducerEpoch{}
+}
+
+func (p *ProducerEpoch) GetProducer() int64 {
+	return p.Producer
+}
+
+func (p *ProducerEpoch) GetEpoch() int16 {
+	return p.Epoch
+}
+func (p *ProducerEpoch) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I16 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *ProducerEpoch) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Producer = v
+	}
+	return nil
+}
+
+func (p *ProducerEpoch) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI16(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Epoch = v
+	}
+	return nil
+}
+
+func (p *ProducerEpoch) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "ProducerEpoch"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *ProducerEpoch) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "producer", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:producer: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Producer)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.producer (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:producer: ", p), err)
+	}
+	return err
+}
+
+func (p *ProducerEpoch) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "epoch", thrift.I16, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:epoch: ", p), err)
+	}
+	if err := oprot.WriteI16(ctx, int16(p.Epoch)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.epoch (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:epoch: ", p), err)
+	}
+	return err
+}
+
+func (p *ProducerEpoch) Equals(other *ProducerEpoch) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Producer != other.Producer {
+		return false
+	}
+	if p.Epoch != other.Epoch {
+		return false
+	}
+	return true
+}
+
+func (p *ProducerEpoch) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("ProducerEpoch(%+v)", *p)
+}
+
+// A Kafka client's offsets, which become a group's cursors if its transaction commits.
+//
+// Attributes:
+//   - Group
+//   - Commit
+//   - After: The sequence when it was added. A cursor that has been set since then stays as it is.
+type PendingOffset struct {
+	Group  int64         `thrift:"group,1" db:"group" json:"group"`
+	Commit *OffsetCommit `thrift:"commit,2" db:"commit" json:"commit"`
+	After  int64         `thrift:"after,3" db:"after" json:"after"`
+}
+
+func NewPendingOffset() *PendingOffset {
+	return &PendingOffset{}
+}
+
+func (p *PendingOffset) GetGroup() int64 {
+	return p.Group
+}
+
+var PendingOffset_Commit_DEFAULT *OffsetCommit
+
+func (p *PendingOffset) GetCommit() *OffsetCommit {
+	if !p.IsSetCommit() {
+		return PendingOffset_Commit_DEFAULT
+	}
+	return p.Commit
+}
+
+func (p *PendingOffset) GetAfter() int64 {
+	return p.After
+}
+func (p *PendingOffset) IsSetCommit() bool {
+	return p.Commit != nil
+}
+
+func (p *PendingOffset) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *PendingOffset) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Group = v
+	}
+	return nil
+}
+
+func (p *PendingOffset) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Commit = &OffsetCommit{}
+	if err := p.Commit.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Commit), err)
+	}
+	return nil
+}
+
+func (p *PendingOffset) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.After = v
+	}
+	return nil
+}
+
+func (p *PendingOffset) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "PendingOffset"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *PendingOffset) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "group", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:group: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Group)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.group (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:group: ", p), err)
+	}
+	return err
+}
+
+func (p *PendingOffset) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "commit", thrift.STRUCT, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:commit: ", p), err)
+	}
+	if err := p.Commit.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Commit), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:commit: ", p), err)
+	}
+	return err
+}
+
+func (p *PendingOffset) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "after", thrift.I64, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:after: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.After)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.after (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:after: ", p), err)
+	}
+	return err
+}
+
+func (p *PendingOffset) Equals(other *PendingOffset) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Group != other.Group {
+		return false
+	}
+	if !p.Commit.Equals(other.Commit) {
+		return false
+	}
+	if p.After != other.After {
+		return false
+	}
+	return true
+}
+
+func (p *PendingOffset) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("PendingOffset(%+v)", *p)
+}
+
+// A transactional id, with the producer that has it and that producer's open transaction.
+//
+// Attributes:
+//   - Name
+//   - Current: The epoch that may write now, and the first that its producer was given. Any before that one is fenced.
+//   - First
+//   - Nonce: A random number from the command that gave out `first`. It tells a retry from another producer's command.
+//   - TimeoutMs
+//   - Number: Issued when the latest transaction began. It is `taken` if none has begun since.
+//   - Open
+//   - Time: When the open transaction began, in cluster time. It is only for display.
+//   - Offsets
+//   - Ended: The epoch of the last transaction to end, and whether it committed.
+//   - Committed
+//   - LastCommit: No transaction of a later epoch than this has committed.
+//   - Taken: Issued when `first` was given out.
+type Transactor struct {
+	Name       string           `thrift:"name,1" db:"name" json:"name"`
+	Current    *ProducerEpoch   `thrift:"current,2" db:"current" json:"current"`
+	First      *ProducerEpoch   `thrift:"first,3" db:"first" json:"first"`
+	Nonce      int64            `thrift:"nonce,4" db:"nonce" json:"nonce"`
+	TimeoutMs  int32            `thrift:"timeout_ms,5" db:"timeout_ms" json:"timeout_ms"`
+	Number     int64            `thrift:"number,6" db:"number" json:"number"`
+	Open       bool             `thrift:"open,7" db:"open" json:"open"`
+	Time       int64            `thrift:"time,8" db:"time" json:"time"`
+	Offsets    []*PendingOffset `thrift:"offsets,9" db:"offsets" json:"offsets"`
+	Ended      *ProducerEpoch   `thrift:"ended,10" db:"ended" json:"ended"`
+	Committed  bool             `thrift:"committed,11" db:"committed" json:"committed"`
+	LastCommit *ProducerEpoch   `thrift:"last_commit,12" db:"last_commit" json:"last_commit"`
+	Taken      int64            `thrift:"taken,13" db:"taken" json:"taken"`
+}
+
+func NewTransactor() *Transactor {
+	return &Transactor{}
+}
+
+func (p *Transactor) GetName() string {
+	return p.Name
+}
+
+var Transactor_Current_DEFAULT *ProducerEpoch
+
+func (p *Transactor) GetCurrent() *ProducerEpoch {
+	if !p.IsSetCurrent() {
+		return Transactor_Current_DEFAULT
+	}
+	return p.Current
+}
+
+var Transactor_First_DEFAULT *ProducerEpoch
+
+func (p *Transactor) GetFirst() *ProducerEpoch {
+	if !p.IsSetFirst() {
+		return Transactor_First_DEFAULT
+	}
+	return p.First
+}
+
+func (p *Transactor) GetNonce() int64 {
+	return p.Nonce
+}
+
+func (p *Transactor) GetTimeoutMs() int32 {
+	return p.TimeoutMs
+}
+
+func (p *Transactor) GetNumber() int64 {
+	return p.Number
+}
+
+func (p *Transactor) GetOpen() bool {
+	return p.Open
+}
+
+func (p *Transactor) GetTime() int64 {
+	return p.Time
+}
+
+func (p *Transactor) GetOffsets() []*PendingOffset {
+	return p.Offsets
+}
+
+var Transactor_Ended_DEFAULT *ProducerEpoch
+
+func (p *Transactor) GetEnded() *ProducerEpoch {
+	if !p.IsSetEnded() {
+		return Transactor_Ended_DEFAULT
+	}
+	return p.Ended
+}
+
+func (p *Transactor) GetCommitted() bool {
+	return p.Committed
+}
+
+var Transactor_LastCommit_DEFAULT *ProducerEpoch
+
+func (p *Transactor) GetLastCommit() *ProducerEpoch {
+	if !p.IsSetLastCommit() {
+		return Transactor_LastCommit_DEFAULT
+	}
+	return p.LastCommit
+}
+
+func (p *Transactor) GetTaken() int64 {
+	return p.Taken
+}
+func (p *Transactor) IsSetCurrent() bool {
+	return p.Current != nil
+}
+
+func (p *Transactor) IsSetFirst() bool {
+	return p.First != nil
+}
+
+func (p *Transactor) IsSetEnded() bool {
+	return p.Ended != nil
+}
+
+func (p *Transactor) IsSetLastCommit() bool {
+	return p.LastCommit != nil
+}
+
+func (p *Transactor) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 5:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField5(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 6:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField6(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 7:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField7(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 8:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField8(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 9:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField9(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 10:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField10(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 11:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField11(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 12:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField12(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 13:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField13(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Transactor) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Name = v
+	}
+	return nil
+}
+
+func (p *Transactor) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Current = &ProducerEpoch{}
+	if err := p.Current.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Current), err)
+	}
+	return nil
+}
+
+func (p *Transactor) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	p.First = &ProducerEpoch{}
+	if err := p.First.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.First), err)
+	}
+	return nil
+}
+
+func (p *Transactor) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 4: ", err)
+	} else {
+		p.Nonce = v
+	}
+	return nil
+}
+
+func (p *Transactor) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 5: ", err)
+	} else {
+		p.TimeoutMs = v
+	}
+	return nil
+}
+
+func (p *Transactor) ReadField6(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 6: ", err)
+	} else {
+		p.Number = v
+	}
+	return nil
+}
+
+func (p *Transactor) ReadField7(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 7: ", err)
+	} else {
+		p.Open = v
+	}
+	return nil
+}
+
+func (p *Transactor) ReadField8(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 8: ", err)
+	} else {
+		p.Time = v
+	}
+	return nil
+}
+
+func (p *Transactor) ReadField9(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*PendingOffset, 0, size)
+	p.Offsets = tSlice
+	for i := 0; i < size; i++ {
+		_elem26 := &PendingOffset{}
+		if err := _elem26.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem26), err)
+		}
+		p.Offsets = append(p.Offsets, _elem26)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *Transactor) ReadField10(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Ended = &ProducerEpoch{}
+	if err := p.Ended.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Ended), err)
+	}
+	return nil
+}
+
+func (p *Transactor) ReadField11(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 11: ", err)
+	} else {
+		p.Committed = v
+	}
+	return nil
+}
+
+func (p *Transactor) ReadField12(ctx context.Context, iprot thrift.TProtocol) error {
+	p.LastCommit = &ProducerEpoch{}
+	if err := p.LastCommit.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.LastCommit), err)
+	}
+	return nil
+}
+
+func (p *Transactor) ReadField13(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 13: ", err)
+	} else {
+		p.Taken = v
+	}
+	return nil
+}
+
+func (p *Transactor) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Transactor"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField6(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField7(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField8(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField9(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField10(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField11(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField12(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField13(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Transactor) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "name", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:name: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Name)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.name (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:name: ", p), err)
+	}
+	return err
+}
+
+func (p *Transactor) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "current", thrift.STRUCT, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:current: ", p), err)
+	}
+	if err := p.Current.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Current), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:current: ", p), err)
+	}
+	return err
+}
+
+func (p *Transactor) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "first", thrift.STRUCT, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:first: ", p), err)
+	}
+	if err := p.First.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.First), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:first: ", p), err)
+	}
+	return err
+}
+
+func (p *Transactor) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "nonce", thrift.I64, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:nonce: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Nonce)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.nonce (4) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:nonce: ", p), err)
+	}
+	return err
+}
+
+func (p *Transactor) writeField5(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "timeout_ms", thrift.I32, 5); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:timeout_ms: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.TimeoutMs)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.timeout_ms (5) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 5:timeout_ms: ", p), err)
+	}
+	return err
+}
+
+func (p *Transactor) writeField6(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "number", thrift.I64, 6); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 6:number: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Number)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.number (6) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 6:number: ", p), err)
+	}
+	return err
+}
+
+func (p *Transactor) writeField7(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "open", thrift.BOOL, 7); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 7:open: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Open)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.open (7) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 7:open: ", p), err)
+	}
+	return err
+}
+
+func (p *Transactor) writeField8(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "time", thrift.I64, 8); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 8:time: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Time)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.time (8) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 8:time: ", p), err)
+	}
+	return err
+}
+
+func (p *Transactor) writeField9(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "offsets", thrift.LIST, 9); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 9:offsets: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Offsets)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Offsets {
+		if err := v.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 9:offsets: ", p), err)
+	}
+	return err
+}
+
+func (p *Transactor) writeField10(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "ended", thrift.STRUCT, 10); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 10:ended: ", p), err)
+	}
+	if err := p.Ended.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Ended), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 10:ended: ", p), err)
+	}
+	return err
+}
+
+func (p *Transactor) writeField11(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "committed", thrift.BOOL, 11); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 11:committed: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Committed)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.committed (11) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 11:committed: ", p), err)
+	}
+	return err
+}
+
+func (p *Transactor) writeField12(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "last_commit", thrift.STRUCT, 12); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 12:last_commit: ", p), err)
+	}
+	if err := p.LastCommit.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.LastCommit), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 12:last_commit: ", p), err)
+	}
+	return err
+}
+
+func (p *Transactor) writeField13(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "taken", thrift.I64, 13); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 13:taken: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Taken)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.taken (13) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 13:taken: ", p), err)
+	}
+	return err
+}
+
+func (p *Transactor) Equals(other *Transactor) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Name != other.Name {
+		return false
+	}
+	if !p.Current.Equals(other.Current) {
+		return false
+	}
+	if !p.First.Equals(other.First) {
+		return false
+	}
+	if p.Nonce != other.Nonce {
+		return false
+	}
+	if p.TimeoutMs != other.TimeoutMs {
+		return false
+	}
+	if p.Number != other.Number {
+		return false
+	}
+	if p.Open != other.Open {
+		return false
+	}
+	if p.Time != other.Time {
+		return false
+	}
+	if len(p.Offsets) != len(other.Offsets) {
+		return false
+	}
+	for i, _tgt := range p.Offsets {
+		_src27 := other.Offsets[i]
+		if !_tgt.Equals(_src27) {
+			return false
+		}
+	}
+	if !p.Ended.Equals(other.Ended) {
+		return false
+	}
+	if p.Committed != other.Committed {
+		return false
+	}
+	if !p.LastCommit.Equals(other.LastCommit) {
+		return false
+	}
+	if p.Taken != other.Taken {
+		return false
+	}
+	return true
+}
+
+func (p *Transactor) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Transactor(%+v)", *p)
+}
+
+// A partition that is in a transaction. It is removed once the partition has stored the transaction's marker.
+//
+// Attributes:
+//   - Topic
+//   - Partition
+//   - Writer
+//   - Transactor: The transactor's name, and its `number` for this transaction.
+//   - Number
+//   - State
+type Participant struct {
+	Topic      int64            `thrift:"topic,1" db:"topic" json:"topic"`
+	Partition  int32            `thrift:"partition,2" db:"partition" json:"partition"`
+	Writer     *ProducerEpoch   `thrift:"writer,3" db:"writer" json:"writer"`
+	Transactor string           `thrift:"transactor,4" db:"transactor" json:"transactor"`
+	Number     int64            `thrift:"number,5" db:"number" json:"number"`
+	State      TransactionState `thrift:"state,6" db:"state" json:"state"`
+}
+
+func NewParticipant() *Participant {
+	return &Participant{}
+}
+
+func (p *Participant) GetTopic() int64 {
+	return p.Topic
+}
+
+func (p *Participant) GetPartition() int32 {
+	return p.Partition
+}
+
+var Participant_Writer_DEFAULT *ProducerEpoch
+
+func (p *Participant) GetWriter() *ProducerEpoch {
+	if !p.IsSetWriter() {
+		return Participant_Writer_DEFAULT
+	}
+	return p.Writer
+}
+
+func (p *Participant) GetTransactor() string {
+	return p.Transactor
+}
+
+func (p *Participant) GetNumber() int64 {
+	return p.Number
+}
+
+func (p *Participant) GetState() TransactionState {
+	return p.State
+}
+func (p *Participant) IsSetWriter() bool {
+	return p.Writer != nil
+}
+
+func (p *Participant) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 5:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField5(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 6:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField6(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Participant) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Topic = v
+	}
+	return nil
+}
+
+func (p *Participant) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Partition = v
+	}
+	return nil
+}
+
+func (p *Participant) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Writer = &ProducerEpoch{}
+	if err := p.Writer.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Writer), err)
+	}
+	return nil
+}
+
+func (p *Participant) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 4: ", err)
+	} else {
+		p.Transactor = v
+	}
+	return nil
+}
+
+func (p *Participant) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 5: ", err)
+	} else {
+		p.Number = v
+	}
+	return nil
+}
+
+func (p *Participant) ReadField6(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 6: ", err)
+	} else {
+		temp := TransactionState(v)
+		p.State = temp
+	}
+	return nil
+}
+
+func (p *Participant) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Participant"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField6(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Participant) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "topic", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:topic: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Topic)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.topic (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:topic: ", p), err)
+	}
+	return err
+}
+
+func (p *Participant) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "partition", thrift.I32, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:partition: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Partition)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.partition (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:partition: ", p), err)
+	}
+	return err
+}
+
+func (p *Participant) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "writer", thrift.STRUCT, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:writer: ", p), err)
+	}
+	if err := p.Writer.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Writer), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:writer: ", p), err)
+	}
+	return err
+}
+
+func (p *Participant) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "transactor", thrift.STRING, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:transactor: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Transactor)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.transactor (4) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:transactor: ", p), err)
+	}
+	return err
+}
+
+func (p *Participant) writeField5(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "number", thrift.I64, 5); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:number: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Number)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.number (5) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 5:number: ", p), err)
+	}
+	return err
+}
+
+func (p *Participant) writeField6(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "state", thrift.I32, 6); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 6:state: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.State)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.state (6) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 6:state: ", p), err)
+	}
+	return err
+}
+
+func (p *Participant) Equals(other *Participant) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Topic != other.Topic {
+		return false
+	}
+	if p.Partition != other.Partition {
+		return false
+	}
+	if !p.Writer.Equals(other.Writer) {
+		return false
+	}
+	if p.Transactor != other.Transactor {
+		return false
+	}
+	if p.Number != other.Number {
+		return false
+	}
+	if p.State != other.State {
+		return false
+	}
+	return true
+}
+
+func (p *Participant) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Participant(%+v)", *p)
 }
 
 // What the bearer of a secret may do. A token is never removed, so that a revoked hash stays revoked.
@@ -6751,13 +10922,13 @@ func (p *Token) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.Produce = tSlice
 	for i := 0; i < size; i++ {
-		var _elem18 string
+		var _elem28 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem18 = v
+			_elem28 = v
 		}
-		p.Produce = append(p.Produce, _elem18)
+		p.Produce = append(p.Produce, _elem28)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -6773,13 +10944,13 @@ func (p *Token) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.Consume = tSlice
 	for i := 0; i < size; i++ {
-		var _elem19 string
+		var _elem29 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem19 = v
+			_elem29 = v
 		}
-		p.Consume = append(p.Consume, _elem19)
+		p.Consume = append(p.Consume, _elem29)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -6795,13 +10966,13 @@ func (p *Token) ReadField6(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.Admin = tSlice
 	for i := 0; i < size; i++ {
-		var _elem20 string
+		var _elem30 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem20 = v
+			_elem30 = v
 		}
-		p.Admin = append(p.Admin, _elem20)
+		p.Admin = append(p.Admin, _elem30)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -6844,13 +11015,13 @@ func (p *Token) ReadField200(ctx context.Context, iprot thrift.TProtocol) error 
 	tSlice := make([]string, 0, size)
 	p.ProduceNames = tSlice
 	for i := 0; i < size; i++ {
-		var _elem21 string
+		var _elem31 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem21 = v
+			_elem31 = v
 		}
-		p.ProduceNames = append(p.ProduceNames, _elem21)
+		p.ProduceNames = append(p.ProduceNames, _elem31)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -6866,13 +11037,13 @@ func (p *Token) ReadField201(ctx context.Context, iprot thrift.TProtocol) error 
 	tSlice := make([]string, 0, size)
 	p.ConsumeNames = tSlice
 	for i := 0; i < size; i++ {
-		var _elem22 string
+		var _elem32 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem22 = v
+			_elem32 = v
 		}
-		p.ConsumeNames = append(p.ConsumeNames, _elem22)
+		p.ConsumeNames = append(p.ConsumeNames, _elem32)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -6888,13 +11059,13 @@ func (p *Token) ReadField202(ctx context.Context, iprot thrift.TProtocol) error 
 	tSlice := make([]string, 0, size)
 	p.AdminNames = tSlice
 	for i := 0; i < size; i++ {
-		var _elem23 string
+		var _elem33 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem23 = v
+			_elem33 = v
 		}
-		p.AdminNames = append(p.AdminNames, _elem23)
+		p.AdminNames = append(p.AdminNames, _elem33)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -7176,8 +11347,8 @@ func (p *Token) Equals(other *Token) bool {
 		return false
 	}
 	for i, _tgt := range p.Produce {
-		_src24 := other.Produce[i]
-		if _tgt != _src24 {
+		_src34 := other.Produce[i]
+		if _tgt != _src34 {
 			return false
 		}
 	}
@@ -7185,8 +11356,8 @@ func (p *Token) Equals(other *Token) bool {
 		return false
 	}
 	for i, _tgt := range p.Consume {
-		_src25 := other.Consume[i]
-		if _tgt != _src25 {
+		_src35 := other.Consume[i]
+		if _tgt != _src35 {
 			return false
 		}
 	}
@@ -7194,8 +11365,8 @@ func (p *Token) Equals(other *Token) bool {
 		return false
 	}
 	for i, _tgt := range p.Admin {
-		_src26 := other.Admin[i]
-		if _tgt != _src26 {
+		_src36 := other.Admin[i]
+		if _tgt != _src36 {
 			return false
 		}
 	}
@@ -7212,8 +11383,8 @@ func (p *Token) Equals(other *Token) bool {
 		return false
 	}
 	for i, _tgt := range p.ProduceNames {
-		_src27 := other.ProduceNames[i]
-		if _tgt != _src27 {
+		_src37 := other.ProduceNames[i]
+		if _tgt != _src37 {
 			return false
 		}
 	}
@@ -7221,8 +11392,8 @@ func (p *Token) Equals(other *Token) bool {
 		return false
 	}
 	for i, _tgt := range p.ConsumeNames {
-		_src28 := other.ConsumeNames[i]
-		if _tgt != _src28 {
+		_src38 := other.ConsumeNames[i]
+		if _tgt != _src38 {
 			return false
 		}
 	}
@@ -7230,8 +11401,8 @@ func (p *Token) Equals(other *Token) bool {
 		return false
 	}
 	for i, _tgt := range p.AdminNames {
-		_src29 := other.AdminNames[i]
-		if _tgt != _src29 {
+		_src39 := other.AdminNames[i]
+		if _tgt != _src39 {
 			return false
 		}
 	}
@@ -7263,6 +11434,12 @@ func (p *Token) String() string {
 //   - Sequence
 //   - Skipped: How many offsets it has passed over as gaps.
 //   - LettersChecked: Each dead letter below this offset is of a message that is done.
+//   - Revision: Rises with each change that an operator makes to the settings or the jobs. That fences the coordinator as a new
+//
+// epoch does, and it starts again from the metadata. It is 0 only at format 1.
+//   - JobTimeoutMs: How long a job may run. 0 is no limit.
+//   - Paused
+//   - Discarded: Untried messages of an ordered queue that are to be dropped when their turn comes.
 type Queue struct {
 	ID           int64  `thrift:"id,1" db:"id" json:"id"`
 	Name         string `thrift:"name,2" db:"name" json:"name"`
@@ -7279,7 +11456,11 @@ type Queue struct {
 	Sequence     int64  `thrift:"sequence,13" db:"sequence" json:"sequence"`
 	Skipped      int64  `thrift:"skipped,14" db:"skipped" json:"skipped"`
 	// unused fields # 15 to 199
-	LettersChecked int64 `thrift:"letters_checked,200" db:"letters_checked" json:"letters_checked"`
+	LettersChecked int64       `thrift:"letters_checked,200" db:"letters_checked" json:"letters_checked"`
+	Revision       int64       `thrift:"revision,201" db:"revision" json:"revision"`
+	JobTimeoutMs   int64       `thrift:"job_timeout_ms,202" db:"job_timeout_ms" json:"job_timeout_ms"`
+	Paused         bool        `thrift:"paused,203" db:"paused" json:"paused"`
+	Discarded      []*JobPlace `thrift:"discarded,204" db:"discarded" json:"discarded"`
 }
 
 func NewQueue() *Queue {
@@ -7345,6 +11526,40 @@ func (p *Queue) GetSkipped() int64 {
 func (p *Queue) GetLettersChecked() int64 {
 	return p.LettersChecked
 }
+
+var Queue_Revision_DEFAULT int64 = 0
+
+func (p *Queue) GetRevision() int64 {
+	return p.Revision
+}
+
+var Queue_JobTimeoutMs_DEFAULT int64 = 0
+
+func (p *Queue) GetJobTimeoutMs() int64 {
+	return p.JobTimeoutMs
+}
+
+var Queue_Paused_DEFAULT bool = false
+
+func (p *Queue) GetPaused() bool {
+	return p.Paused
+}
+
+func (p *Queue) GetDiscarded() []*JobPlace {
+	return p.Discarded
+}
+func (p *Queue) IsSetRevision() bool {
+	return p.Revision != Queue_Revision_DEFAULT
+}
+
+func (p *Queue) IsSetJobTimeoutMs() bool {
+	return p.JobTimeoutMs != Queue_JobTimeoutMs_DEFAULT
+}
+
+func (p *Queue) IsSetPaused() bool {
+	return p.Paused != Queue_Paused_DEFAULT
+}
+
 func (p *Queue) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
@@ -7509,6 +11724,46 @@ func (p *Queue) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 201:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField201(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 202:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField202(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 203:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField203(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 204:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField204(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -7659,6 +11914,53 @@ func (p *Queue) ReadField200(ctx context.Context, iprot thrift.TProtocol) error 
 	return nil
 }
 
+func (p *Queue) ReadField201(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 201: ", err)
+	} else {
+		p.Revision = v
+	}
+	return nil
+}
+
+func (p *Queue) ReadField202(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 202: ", err)
+	} else {
+		p.JobTimeoutMs = v
+	}
+	return nil
+}
+
+func (p *Queue) ReadField203(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 203: ", err)
+	} else {
+		p.Paused = v
+	}
+	return nil
+}
+
+func (p *Queue) ReadField204(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*JobPlace, 0, size)
+	p.Discarded = tSlice
+	for i := 0; i < size; i++ {
+		_elem40 := &JobPlace{}
+		if err := _elem40.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem40), err)
+		}
+		p.Discarded = append(p.Discarded, _elem40)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
 func (p *Queue) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Queue"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -7707,6 +12009,18 @@ func (p *Queue) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField200(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField201(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField202(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField203(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField204(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -7914,6 +12228,72 @@ func (p *Queue) writeField200(ctx context.Context, oprot thrift.TProtocol) (err 
 	return err
 }
 
+func (p *Queue) writeField201(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetRevision() {
+		if err := oprot.WriteFieldBegin(ctx, "revision", thrift.I64, 201); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 201:revision: ", p), err)
+		}
+		if err := oprot.WriteI64(ctx, int64(p.Revision)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.revision (201) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 201:revision: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Queue) writeField202(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetJobTimeoutMs() {
+		if err := oprot.WriteFieldBegin(ctx, "job_timeout_ms", thrift.I64, 202); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 202:job_timeout_ms: ", p), err)
+		}
+		if err := oprot.WriteI64(ctx, int64(p.JobTimeoutMs)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.job_timeout_ms (202) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 202:job_timeout_ms: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Queue) writeField203(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetPaused() {
+		if err := oprot.WriteFieldBegin(ctx, "paused", thrift.BOOL, 203); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 203:paused: ", p), err)
+		}
+		if err := oprot.WriteBool(ctx, bool(p.Paused)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.paused (203) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 203:paused: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Queue) writeField204(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "discarded", thrift.LIST, 204); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 204:discarded: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Discarded)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Discarded {
+		if err := v.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 204:discarded: ", p), err)
+	}
+	return err
+}
+
 func (p *Queue) Equals(other *Queue) bool {
 	if p == other {
 		return true
@@ -7965,6 +12345,24 @@ func (p *Queue) Equals(other *Queue) bool {
 	if p.LettersChecked != other.LettersChecked {
 		return false
 	}
+	if p.Revision != other.Revision {
+		return false
+	}
+	if p.JobTimeoutMs != other.JobTimeoutMs {
+		return false
+	}
+	if p.Paused != other.Paused {
+		return false
+	}
+	if len(p.Discarded) != len(other.Discarded) {
+		return false
+	}
+	for i, _tgt := range p.Discarded {
+		_src41 := other.Discarded[i]
+		if !_tgt.Equals(_src41) {
+			return false
+		}
+	}
 	return true
 }
 
@@ -7975,7 +12373,208 @@ func (p *Queue) String() string {
 	return fmt.Sprintf("Queue(%+v)", *p)
 }
 
-// Offsets from `first` up to, not including, `limit`, whose messages are in the same state in a queue.
+// Where a queue has a job: in a partition of its topic or, with source -1, in its dead-letter topic.
+//
+// Attributes:
+//   - Source
+//   - Offset
+//   - Key: For a message of an ordered queue that has not been tried: the hash of its key.
+type JobPlace struct {
+	Source int32 `thrift:"source,1" db:"source" json:"source"`
+	Offset int64 `thrift:"offset,2" db:"offset" json:"offset"`
+	Key    int64 `thrift:"key,3" db:"key" json:"key"`
+}
+
+func NewJobPlace() *JobPlace {
+	return &JobPlace{}
+}
+
+func (p *JobPlace) GetSource() int32 {
+	return p.Source
+}
+
+func (p *JobPlace) GetOffset() int64 {
+	return p.Offset
+}
+
+func (p *JobPlace) GetKey() int64 {
+	return p.Key
+}
+func (p *JobPlace) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *JobPlace) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Source = v
+	}
+	return nil
+}
+
+func (p *JobPlace) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Offset = v
+	}
+	return nil
+}
+
+func (p *JobPlace) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Key = v
+	}
+	return nil
+}
+
+func (p *JobPlace) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "JobPlace"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *JobPlace) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "source", thrift.I32, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:source: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Source)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.source (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:source: ", p), err)
+	}
+	return err
+}
+
+func (p *JobPlace) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "offset", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:offset: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Offset)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.offset (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:offset: ", p), err)
+	}
+	return err
+}
+
+func (p *JobPlace) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "key", thrift.I64, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:key: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Key)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.key (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:key: ", p), err)
+	}
+	return err
+}
+
+func (p *JobPlace) Equals(other *JobPlace) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Source != other.Source {
+		return false
+	}
+	if p.Offset != other.Offset {
+		return false
+	}
+	if p.Key != other.Key {
+		return false
+	}
+	return true
+}
+
+func (p *JobPlace) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("JobPlace(%+v)", *p)
+}
+
+// A span in the form of format 1. internal/meta/spans.go has the whole of it.
 //
 // Attributes:
 //   - First
@@ -7986,14 +12585,6 @@ func (p *Queue) String() string {
 //   - Lease: With LEASED, the lease's number.
 //   - Due: With RETRYING, when the next attempt is due, in cluster time.
 //   - Alone: The next attempt is to be its worker's only job.
-//   - Worker: With LEASED, the worker, and the `call` and `retries` of its LeaseRequest.
-//   - Call
-//   - Retries
-//   - HasOrigin: With DEAD_LETTERING, for redriven letters: their place in the queue's topic, by which their next letters are
-//
-// recognised. Adding the shift to an offset of the span gives the offset in that partition.
-//   - OriginPartition
-//   - OriginShift
 type Span struct {
 	First    int64     `thrift:"first,1" db:"first" json:"first"`
 	Limit    int64     `thrift:"limit,2" db:"limit" json:"limit"`
@@ -8003,13 +12594,6 @@ type Span struct {
 	Lease    int64     `thrift:"lease,6" db:"lease" json:"lease"`
 	Due      int64     `thrift:"due,7" db:"due" json:"due"`
 	Alone    bool      `thrift:"alone,8" db:"alone" json:"alone"`
-	// unused fields # 9 to 199
-	Worker          string `thrift:"worker,200" db:"worker" json:"worker"`
-	Call            int64  `thrift:"call,201" db:"call" json:"call"`
-	Retries         int32  `thrift:"retries,202" db:"retries" json:"retries"`
-	HasOrigin       bool   `thrift:"has_origin,203" db:"has_origin" json:"has_origin"`
-	OriginPartition int32  `thrift:"origin_partition,204" db:"origin_partition" json:"origin_partition"`
-	OriginShift     int64  `thrift:"origin_shift,205" db:"origin_shift" json:"origin_shift"`
 }
 
 func NewSpan() *Span {
@@ -8047,66 +12631,6 @@ func (p *Span) GetDue() int64 {
 func (p *Span) GetAlone() bool {
 	return p.Alone
 }
-
-var Span_Worker_DEFAULT string = ""
-
-func (p *Span) GetWorker() string {
-	return p.Worker
-}
-
-var Span_Call_DEFAULT int64 = 0
-
-func (p *Span) GetCall() int64 {
-	return p.Call
-}
-
-var Span_Retries_DEFAULT int32 = 0
-
-func (p *Span) GetRetries() int32 {
-	return p.Retries
-}
-
-var Span_HasOrigin_DEFAULT bool = false
-
-func (p *Span) GetHasOrigin() bool {
-	return p.HasOrigin
-}
-
-var Span_OriginPartition_DEFAULT int32 = 0
-
-func (p *Span) GetOriginPartition() int32 {
-	return p.OriginPartition
-}
-
-var Span_OriginShift_DEFAULT int64 = 0
-
-func (p *Span) GetOriginShift() int64 {
-	return p.OriginShift
-}
-func (p *Span) IsSetWorker() bool {
-	return p.Worker != Span_Worker_DEFAULT
-}
-
-func (p *Span) IsSetCall() bool {
-	return p.Call != Span_Call_DEFAULT
-}
-
-func (p *Span) IsSetRetries() bool {
-	return p.Retries != Span_Retries_DEFAULT
-}
-
-func (p *Span) IsSetHasOrigin() bool {
-	return p.HasOrigin != Span_HasOrigin_DEFAULT
-}
-
-func (p *Span) IsSetOriginPartition() bool {
-	return p.OriginPartition != Span_OriginPartition_DEFAULT
-}
-
-func (p *Span) IsSetOriginShift() bool {
-	return p.OriginShift != Span_OriginShift_DEFAULT
-}
-
 func (p *Span) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
@@ -8194,66 +12718,6 @@ func (p *Span) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 8:
 			if fieldTypeId == thrift.BOOL {
 				if err := p.ReadField8(ctx, iprot); err != nil {
-					return err
-				}
-			} else {
-				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
-					return err
-				}
-			}
-		case 200:
-			if fieldTypeId == thrift.STRING {
-				if err := p.ReadField200(ctx, iprot); err != nil {
-					return err
-				}
-			} else {
-				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
-					return err
-				}
-			}
-		case 201:
-			if fieldTypeId == thrift.I64 {
-				if err := p.ReadField201(ctx, iprot); err != nil {
-					return err
-				}
-			} else {
-				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
-					return err
-				}
-			}
-		case 202:
-			if fieldTypeId == thrift.I32 {
-				if err := p.ReadField202(ctx, iprot); err != nil {
-					return err
-				}
-			} else {
-				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
-					return err
-				}
-			}
-		case 203:
-			if fieldTypeId == thrift.BOOL {
-				if err := p.ReadField203(ctx, iprot); err != nil {
-					return err
-				}
-			} else {
-				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
-					return err
-				}
-			}
-		case 204:
-			if fieldTypeId == thrift.I32 {
-				if err := p.ReadField204(ctx, iprot); err != nil {
-					return err
-				}
-			} else {
-				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
-					return err
-				}
-			}
-		case 205:
-			if fieldTypeId == thrift.I64 {
-				if err := p.ReadField205(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -8349,60 +12813,6 @@ func (p *Span) ReadField8(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
-func (p *Span) ReadField200(ctx context.Context, iprot thrift.TProtocol) error {
-	if v, err := iprot.ReadString(ctx); err != nil {
-		return thrift.PrependError("error reading field 200: ", err)
-	} else {
-		p.Worker = v
-	}
-	return nil
-}
-
-func (p *Span) ReadField201(ctx context.Context, iprot thrift.TProtocol) error {
-	if v, err := iprot.ReadI64(ctx); err != nil {
-		return thrift.PrependError("error reading field 201: ", err)
-	} else {
-		p.Call = v
-	}
-	return nil
-}
-
-func (p *Span) ReadField202(ctx context.Context, iprot thrift.TProtocol) error {
-	if v, err := iprot.ReadI32(ctx); err != nil {
-		return thrift.PrependError("error reading field 202: ", err)
-	} else {
-		p.Retries = v
-	}
-	return nil
-}
-
-func (p *Span) ReadField203(ctx context.Context, iprot thrift.TProtocol) error {
-	if v, err := iprot.ReadBool(ctx); err != nil {
-		return thrift.PrependError("error reading field 203: ", err)
-	} else {
-		p.HasOrigin = v
-	}
-	return nil
-}
-
-func (p *Span) ReadField204(ctx context.Context, iprot thrift.TProtocol) error {
-	if v, err := iprot.ReadI32(ctx); err != nil {
-		return thrift.PrependError("error reading field 204: ", err)
-	} else {
-		p.OriginPartition = v
-	}
-	return nil
-}
-
-func (p *Span) ReadField205(ctx context.Context, iprot thrift.TProtocol) error {
-	if v, err := iprot.ReadI64(ctx); err != nil {
-		return thrift.PrependError("error reading field 205: ", err)
-	} else {
-		p.OriginShift = v
-	}
-	return nil
-}
-
 func (p *Span) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Span"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -8430,24 +12840,6 @@ func (p *Span) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField8(ctx, oprot); err != nil {
-			return err
-		}
-		if err := p.writeField200(ctx, oprot); err != nil {
-			return err
-		}
-		if err := p.writeField201(ctx, oprot); err != nil {
-			return err
-		}
-		if err := p.writeField202(ctx, oprot); err != nil {
-			return err
-		}
-		if err := p.writeField203(ctx, oprot); err != nil {
-			return err
-		}
-		if err := p.writeField204(ctx, oprot); err != nil {
-			return err
-		}
-		if err := p.writeField205(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -8564,96 +12956,6 @@ func (p *Span) writeField8(ctx context.Context, oprot thrift.TProtocol) (err err
 	return err
 }
 
-func (p *Span) writeField200(ctx context.Context, oprot thrift.TProtocol) (err error) {
-	if p.IsSetWorker() {
-		if err := oprot.WriteFieldBegin(ctx, "worker", thrift.STRING, 200); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T write field begin error 200:worker: ", p), err)
-		}
-		if err := oprot.WriteString(ctx, string(p.Worker)); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T.worker (200) field write error: ", p), err)
-		}
-		if err := oprot.WriteFieldEnd(ctx); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T write field end error 200:worker: ", p), err)
-		}
-	}
-	return err
-}
-
-func (p *Span) writeField201(ctx context.Context, oprot thrift.TProtocol) (err error) {
-	if p.IsSetCall() {
-		if err := oprot.WriteFieldBegin(ctx, "call", thrift.I64, 201); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T write field begin error 201:call: ", p), err)
-		}
-		if err := oprot.WriteI64(ctx, int64(p.Call)); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T.call (201) field write error: ", p), err)
-		}
-		if err := oprot.WriteFieldEnd(ctx); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T write field end error 201:call: ", p), err)
-		}
-	}
-	return err
-}
-
-func (p *Span) writeField202(ctx context.Context, oprot thrift.TProtocol) (err error) {
-	if p.IsSetRetries() {
-		if err := oprot.WriteFieldBegin(ctx, "retries", thrift.I32, 202); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T write field begin error 202:retries: ", p), err)
-		}
-		if err := oprot.WriteI32(ctx, int32(p.Retries)); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T.retries (202) field write error: ", p), err)
-		}
-		if err := oprot.WriteFieldEnd(ctx); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T write field end error 202:retries: ", p), err)
-		}
-	}
-	return err
-}
-
-func (p *Span) writeField203(ctx context.Context, oprot thrift.TProtocol) (err error) {
-	if p.IsSetHasOrigin() {
-		if err := oprot.WriteFieldBegin(ctx, "has_origin", thrift.BOOL, 203); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T write field begin error 203:has_origin: ", p), err)
-		}
-		if err := oprot.WriteBool(ctx, bool(p.HasOrigin)); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T.has_origin (203) field write error: ", p), err)
-		}
-		if err := oprot.WriteFieldEnd(ctx); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T write field end error 203:has_origin: ", p), err)
-		}
-	}
-	return err
-}
-
-func (p *Span) writeField204(ctx context.Context, oprot thrift.TProtocol) (err error) {
-	if p.IsSetOriginPartition() {
-		if err := oprot.WriteFieldBegin(ctx, "origin_partition", thrift.I32, 204); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T write field begin error 204:origin_partition: ", p), err)
-		}
-		if err := oprot.WriteI32(ctx, int32(p.OriginPartition)); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T.origin_partition (204) field write error: ", p), err)
-		}
-		if err := oprot.WriteFieldEnd(ctx); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T write field end error 204:origin_partition: ", p), err)
-		}
-	}
-	return err
-}
-
-func (p *Span) writeField205(ctx context.Context, oprot thrift.TProtocol) (err error) {
-	if p.IsSetOriginShift() {
-		if err := oprot.WriteFieldBegin(ctx, "origin_shift", thrift.I64, 205); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T write field begin error 205:origin_shift: ", p), err)
-		}
-		if err := oprot.WriteI64(ctx, int64(p.OriginShift)); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T.origin_shift (205) field write error: ", p), err)
-		}
-		if err := oprot.WriteFieldEnd(ctx); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T write field end error 205:origin_shift: ", p), err)
-		}
-	}
-	return err
-}
-
 func (p *Span) Equals(other *Span) bool {
 	if p == other {
 		return true
@@ -8684,24 +12986,6 @@ func (p *Span) Equals(other *Span) bool {
 	if p.Alone != other.Alone {
 		return false
 	}
-	if p.Worker != other.Worker {
-		return false
-	}
-	if p.Call != other.Call {
-		return false
-	}
-	if p.Retries != other.Retries {
-		return false
-	}
-	if p.HasOrigin != other.HasOrigin {
-		return false
-	}
-	if p.OriginPartition != other.OriginPartition {
-		return false
-	}
-	if p.OriginShift != other.OriginShift {
-		return false
-	}
 	return true
 }
 
@@ -8719,12 +13003,15 @@ func (p *Span) String() string {
 //   - Queue
 //   - Partition
 //   - Offset: Every offset below this is done. It moves past a span that is done, and never back.
-//   - Spans: The spans in order of offset. Offsets that none of them covers are untried.
+//   - Spans: The spans in order of offset, at format 1. Offsets that none of them covers are untried.
+//   - Blocks: The spans from format 2 on, in the blocks that internal/meta/spanblock.go describes.
 type QueueCursor struct {
 	Queue     int64   `thrift:"queue,1" db:"queue" json:"queue"`
 	Partition int32   `thrift:"partition,2" db:"partition" json:"partition"`
 	Offset    int64   `thrift:"offset,3" db:"offset" json:"offset"`
 	Spans     []*Span `thrift:"spans,4" db:"spans" json:"spans"`
+	// unused fields # 5 to 199
+	Blocks [][]byte `thrift:"blocks,200" db:"blocks" json:"blocks"`
 }
 
 func NewQueueCursor() *QueueCursor {
@@ -8745,6 +13032,10 @@ func (p *QueueCursor) GetOffset() int64 {
 
 func (p *QueueCursor) GetSpans() []*Span {
 	return p.Spans
+}
+
+func (p *QueueCursor) GetBlocks() [][]byte {
+	return p.Blocks
 }
 func (p *QueueCursor) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -8793,6 +13084,16 @@ func (p *QueueCursor) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 4:
 			if fieldTypeId == thrift.LIST {
 				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 200:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField200(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -8850,11 +13151,33 @@ func (p *QueueCursor) ReadField4(ctx context.Context, iprot thrift.TProtocol) er
 	tSlice := make([]*Span, 0, size)
 	p.Spans = tSlice
 	for i := 0; i < size; i++ {
-		_elem30 := &Span{}
-		if err := _elem30.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem30), err)
+		_elem42 := &Span{}
+		if err := _elem42.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem42), err)
 		}
-		p.Spans = append(p.Spans, _elem30)
+		p.Spans = append(p.Spans, _elem42)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *QueueCursor) ReadField200(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([][]byte, 0, size)
+	p.Blocks = tSlice
+	for i := 0; i < size; i++ {
+		var _elem43 []byte
+		if v, err := iprot.ReadBinary(ctx); err != nil {
+			return thrift.PrependError("error reading field 0: ", err)
+		} else {
+			_elem43 = v
+		}
+		p.Blocks = append(p.Blocks, _elem43)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -8877,6 +13200,9 @@ func (p *QueueCursor) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField200(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -8949,6 +13275,27 @@ func (p *QueueCursor) writeField4(ctx context.Context, oprot thrift.TProtocol) (
 	return err
 }
 
+func (p *QueueCursor) writeField200(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "blocks", thrift.LIST, 200); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 200:blocks: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRING, len(p.Blocks)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Blocks {
+		if err := oprot.WriteBinary(ctx, v); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T. (0) field write error: ", p), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 200:blocks: ", p), err)
+	}
+	return err
+}
+
 func (p *QueueCursor) Equals(other *QueueCursor) bool {
 	if p == other {
 		return true
@@ -8968,8 +13315,17 @@ func (p *QueueCursor) Equals(other *QueueCursor) bool {
 		return false
 	}
 	for i, _tgt := range p.Spans {
-		_src31 := other.Spans[i]
-		if !_tgt.Equals(_src31) {
+		_src44 := other.Spans[i]
+		if !_tgt.Equals(_src44) {
+			return false
+		}
+	}
+	if len(p.Blocks) != len(other.Blocks) {
+		return false
+	}
+	for i, _tgt := range p.Blocks {
+		_src45 := other.Blocks[i]
+		if bytes.Compare(_tgt, _src45) != 0 {
 			return false
 		}
 	}
@@ -8983,7 +13339,7 @@ func (p *QueueCursor) String() string {
 	return fmt.Sprintf("QueueCursor(%+v)", *p)
 }
 
-// The latest answers that a queue has taken from workers, oldest first. As a change, it adds to those there.
+// Receipts for the latest settlements that a queue has applied, oldest first. As a change, it adds to those there.
 //
 // Attributes:
 //   - Queue
@@ -9816,6 +14172,12 @@ func (p *Receipt) String() string {
 //   - RemovedCursors
 //   - Receipt
 //   - QueueReceipts
+//   - PackedLedgers
+//   - MemberChange
+//   - Transactor
+//   - RemovedTransactor
+//   - Participant
+//   - RemovedParticipant
 type Change struct {
 	Cluster          *Cluster     `thrift:"cluster,1" db:"cluster" json:"cluster,omitempty"`
 	Node             *Node        `thrift:"node,2" db:"node" json:"node,omitempty"`
@@ -9839,6 +14201,13 @@ type Change struct {
 	// unused fields # 201 to 209
 	Receipt       *Receipt       `thrift:"receipt,210" db:"receipt" json:"receipt,omitempty"`
 	QueueReceipts *QueueReceipts `thrift:"queue_receipts,211" db:"queue_receipts" json:"queue_receipts,omitempty"`
+	PackedLedgers *PackedLedgers `thrift:"packed_ledgers,212" db:"packed_ledgers" json:"packed_ledgers,omitempty"`
+	MemberChange  *MemberChange  `thrift:"member_change,213" db:"member_change" json:"member_change,omitempty"`
+	// unused fields # 214 to 219
+	Transactor         *Transactor  `thrift:"transactor,220" db:"transactor" json:"transactor,omitempty"`
+	RemovedTransactor  *string      `thrift:"removed_transactor,221" db:"removed_transactor" json:"removed_transactor,omitempty"`
+	Participant        *Participant `thrift:"participant,222" db:"participant" json:"participant,omitempty"`
+	RemovedParticipant *Participant `thrift:"removed_participant,223" db:"removed_participant" json:"removed_participant,omitempty"`
 }
 
 func NewChange() *Change {
@@ -10024,6 +14393,60 @@ func (p *Change) GetQueueReceipts() *QueueReceipts {
 	}
 	return p.QueueReceipts
 }
+
+var Change_PackedLedgers_DEFAULT *PackedLedgers
+
+func (p *Change) GetPackedLedgers() *PackedLedgers {
+	if !p.IsSetPackedLedgers() {
+		return Change_PackedLedgers_DEFAULT
+	}
+	return p.PackedLedgers
+}
+
+var Change_MemberChange_DEFAULT *MemberChange
+
+func (p *Change) GetMemberChange() *MemberChange {
+	if !p.IsSetMemberChange() {
+		return Change_MemberChange_DEFAULT
+	}
+	return p.MemberChange
+}
+
+var Change_Transactor_DEFAULT *Transactor
+
+func (p *Change) GetTransactor() *Transactor {
+	if !p.IsSetTransactor() {
+		return Change_Transactor_DEFAULT
+	}
+	return p.Transactor
+}
+
+var Change_RemovedTransactor_DEFAULT string
+
+func (p *Change) GetRemovedTransactor() string {
+	if !p.IsSetRemovedTransactor() {
+		return Change_RemovedTransactor_DEFAULT
+	}
+	return *p.RemovedTransactor
+}
+
+var Change_Participant_DEFAULT *Participant
+
+func (p *Change) GetParticipant() *Participant {
+	if !p.IsSetParticipant() {
+		return Change_Participant_DEFAULT
+	}
+	return p.Participant
+}
+
+var Change_RemovedParticipant_DEFAULT *Participant
+
+func (p *Change) GetRemovedParticipant() *Participant {
+	if !p.IsSetRemovedParticipant() {
+		return Change_RemovedParticipant_DEFAULT
+	}
+	return p.RemovedParticipant
+}
 func (p *Change) CountSetFieldsChange() int {
 	count := 0
 	if p.IsSetCluster() {
@@ -10084,6 +14507,24 @@ func (p *Change) CountSetFieldsChange() int {
 		count++
 	}
 	if p.IsSetQueueReceipts() {
+		count++
+	}
+	if p.IsSetPackedLedgers() {
+		count++
+	}
+	if p.IsSetMemberChange() {
+		count++
+	}
+	if p.IsSetTransactor() {
+		count++
+	}
+	if p.IsSetRemovedTransactor() {
+		count++
+	}
+	if p.IsSetParticipant() {
+		count++
+	}
+	if p.IsSetRemovedParticipant() {
 		count++
 	}
 	return count
@@ -10168,6 +14609,30 @@ func (p *Change) IsSetReceipt() bool {
 
 func (p *Change) IsSetQueueReceipts() bool {
 	return p.QueueReceipts != nil
+}
+
+func (p *Change) IsSetPackedLedgers() bool {
+	return p.PackedLedgers != nil
+}
+
+func (p *Change) IsSetMemberChange() bool {
+	return p.MemberChange != nil
+}
+
+func (p *Change) IsSetTransactor() bool {
+	return p.Transactor != nil
+}
+
+func (p *Change) IsSetRemovedTransactor() bool {
+	return p.RemovedTransactor != nil
+}
+
+func (p *Change) IsSetParticipant() bool {
+	return p.Participant != nil
+}
+
+func (p *Change) IsSetRemovedParticipant() bool {
+	return p.RemovedParticipant != nil
 }
 
 func (p *Change) Read(ctx context.Context, iprot thrift.TProtocol) error {
@@ -10384,6 +14849,66 @@ func (p *Change) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 212:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField212(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 213:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField213(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 220:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField220(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 221:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField221(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 222:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField222(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 223:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField223(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -10564,6 +15089,55 @@ func (p *Change) ReadField211(ctx context.Context, iprot thrift.TProtocol) error
 	return nil
 }
 
+func (p *Change) ReadField212(ctx context.Context, iprot thrift.TProtocol) error {
+	p.PackedLedgers = &PackedLedgers{}
+	if err := p.PackedLedgers.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.PackedLedgers), err)
+	}
+	return nil
+}
+
+func (p *Change) ReadField213(ctx context.Context, iprot thrift.TProtocol) error {
+	p.MemberChange = &MemberChange{}
+	if err := p.MemberChange.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.MemberChange), err)
+	}
+	return nil
+}
+
+func (p *Change) ReadField220(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Transactor = &Transactor{}
+	if err := p.Transactor.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Transactor), err)
+	}
+	return nil
+}
+
+func (p *Change) ReadField221(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 221: ", err)
+	} else {
+		p.RemovedTransactor = &v
+	}
+	return nil
+}
+
+func (p *Change) ReadField222(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Participant = &Participant{}
+	if err := p.Participant.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Participant), err)
+	}
+	return nil
+}
+
+func (p *Change) ReadField223(ctx context.Context, iprot thrift.TProtocol) error {
+	p.RemovedParticipant = &Participant{}
+	if err := p.RemovedParticipant.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.RemovedParticipant), err)
+	}
+	return nil
+}
+
 func (p *Change) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if c := p.CountSetFieldsChange(); c != 1 {
 		return fmt.Errorf("%T write union: exactly one field must be set (%d set)", p, c)
@@ -10630,6 +15204,24 @@ func (p *Change) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField211(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField212(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField213(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField220(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField221(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField222(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField223(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -10942,6 +15534,96 @@ func (p *Change) writeField211(ctx context.Context, oprot thrift.TProtocol) (err
 	return err
 }
 
+func (p *Change) writeField212(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetPackedLedgers() {
+		if err := oprot.WriteFieldBegin(ctx, "packed_ledgers", thrift.STRUCT, 212); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 212:packed_ledgers: ", p), err)
+		}
+		if err := p.PackedLedgers.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.PackedLedgers), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 212:packed_ledgers: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Change) writeField213(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetMemberChange() {
+		if err := oprot.WriteFieldBegin(ctx, "member_change", thrift.STRUCT, 213); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 213:member_change: ", p), err)
+		}
+		if err := p.MemberChange.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.MemberChange), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 213:member_change: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Change) writeField220(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetTransactor() {
+		if err := oprot.WriteFieldBegin(ctx, "transactor", thrift.STRUCT, 220); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 220:transactor: ", p), err)
+		}
+		if err := p.Transactor.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Transactor), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 220:transactor: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Change) writeField221(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetRemovedTransactor() {
+		if err := oprot.WriteFieldBegin(ctx, "removed_transactor", thrift.STRING, 221); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 221:removed_transactor: ", p), err)
+		}
+		if err := oprot.WriteString(ctx, string(*p.RemovedTransactor)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.removed_transactor (221) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 221:removed_transactor: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Change) writeField222(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetParticipant() {
+		if err := oprot.WriteFieldBegin(ctx, "participant", thrift.STRUCT, 222); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 222:participant: ", p), err)
+		}
+		if err := p.Participant.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Participant), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 222:participant: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Change) writeField223(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetRemovedParticipant() {
+		if err := oprot.WriteFieldBegin(ctx, "removed_participant", thrift.STRUCT, 223); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 223:removed_participant: ", p), err)
+		}
+		if err := p.RemovedParticipant.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.RemovedParticipant), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 223:removed_participant: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *Change) Equals(other *Change) bool {
 	if p == other {
 		return true
@@ -11033,6 +15715,29 @@ func (p *Change) Equals(other *Change) bool {
 	if !p.QueueReceipts.Equals(other.QueueReceipts) {
 		return false
 	}
+	if !p.PackedLedgers.Equals(other.PackedLedgers) {
+		return false
+	}
+	if !p.MemberChange.Equals(other.MemberChange) {
+		return false
+	}
+	if !p.Transactor.Equals(other.Transactor) {
+		return false
+	}
+	if p.RemovedTransactor != other.RemovedTransactor {
+		if p.RemovedTransactor == nil || other.RemovedTransactor == nil {
+			return false
+		}
+		if (*p.RemovedTransactor) != (*other.RemovedTransactor) {
+			return false
+		}
+	}
+	if !p.Participant.Equals(other.Participant) {
+		return false
+	}
+	if !p.RemovedParticipant.Equals(other.RemovedParticipant) {
+		return false
+	}
 	return true
 }
 
@@ -11049,10 +15754,15 @@ func (p *Change) String() string {
 //   - Version: Grows with every Raft entry that changes something. It has the era in its high bits.
 //   - Full: The changes start from nothing, not from the version that the caller had.
 //   - Changes
+//   - More: From format 2 on, a full update comes in pages. Only the first has `full`, and all but the last have `more`.
+//   - Token: In an answer that has `more`, the token for `nextPage`.
 type Update struct {
 	Version int64     `thrift:"version,1" db:"version" json:"version"`
 	Full    bool      `thrift:"full,2" db:"full" json:"full"`
 	Changes []*Change `thrift:"changes,3" db:"changes" json:"changes"`
+	// unused fields # 4 to 199
+	More  bool  `thrift:"more,200" db:"more" json:"more"`
+	Token int64 `thrift:"token,201" db:"token" json:"token"`
 }
 
 func NewUpdate() *Update {
@@ -11070,6 +15780,26 @@ func (p *Update) GetFull() bool {
 func (p *Update) GetChanges() []*Change {
 	return p.Changes
 }
+
+var Update_More_DEFAULT bool = false
+
+func (p *Update) GetMore() bool {
+	return p.More
+}
+
+var Update_Token_DEFAULT int64 = 0
+
+func (p *Update) GetToken() int64 {
+	return p.Token
+}
+func (p *Update) IsSetMore() bool {
+	return p.More != Update_More_DEFAULT
+}
+
+func (p *Update) IsSetToken() bool {
+	return p.Token != Update_Token_DEFAULT
+}
+
 func (p *Update) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
@@ -11107,6 +15837,26 @@ func (p *Update) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 3:
 			if fieldTypeId == thrift.LIST {
 				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 200:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField200(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 201:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField201(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -11155,14 +15905,32 @@ func (p *Update) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Change, 0, size)
 	p.Changes = tSlice
 	for i := 0; i < size; i++ {
-		_elem32 := &Change{}
-		if err := _elem32.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem32), err)
+		_elem46 := &Change{}
+		if err := _elem46.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem46), err)
 		}
-		p.Changes = append(p.Changes, _elem32)
+		p.Changes = append(p.Changes, _elem46)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *Update) ReadField200(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 200: ", err)
+	} else {
+		p.More = v
+	}
+	return nil
+}
+
+func (p *Update) ReadField201(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 201: ", err)
+	} else {
+		p.Token = v
 	}
 	return nil
 }
@@ -11179,6 +15947,12 @@ func (p *Update) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField200(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField201(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -11238,6 +16012,36 @@ func (p *Update) writeField3(ctx context.Context, oprot thrift.TProtocol) (err e
 	return err
 }
 
+func (p *Update) writeField200(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetMore() {
+		if err := oprot.WriteFieldBegin(ctx, "more", thrift.BOOL, 200); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 200:more: ", p), err)
+		}
+		if err := oprot.WriteBool(ctx, bool(p.More)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.more (200) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 200:more: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Update) writeField201(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetToken() {
+		if err := oprot.WriteFieldBegin(ctx, "token", thrift.I64, 201); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 201:token: ", p), err)
+		}
+		if err := oprot.WriteI64(ctx, int64(p.Token)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.token (201) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 201:token: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *Update) Equals(other *Update) bool {
 	if p == other {
 		return true
@@ -11254,10 +16058,16 @@ func (p *Update) Equals(other *Update) bool {
 		return false
 	}
 	for i, _tgt := range p.Changes {
-		_src33 := other.Changes[i]
-		if !_tgt.Equals(_src33) {
+		_src47 := other.Changes[i]
+		if !_tgt.Equals(_src47) {
 			return false
 		}
+	}
+	if p.More != other.More {
+		return false
+	}
+	if p.Token != other.Token {
+		return false
 	}
 	return true
 }
@@ -11883,12 +16693,15 @@ func (p *Assign) String() string {
 //   - WriteSet: The leader fills this in. Members that are draining or forgotten when the command is applied are left out. If the
 //
 // rest are short of the quorum, the command is refused.
+//   - Output: Opens an output instead, and removes any earlier one. `after` is then the partition's `last_output`.
 type OpenLedger struct {
 	Claim       *Claim    `thrift:"claim,1" db:"claim" json:"claim"`
 	After       int64     `thrift:"after,2" db:"after" json:"after"`
 	OffsetLimit int64     `thrift:"offset_limit,3" db:"offset_limit" json:"offset_limit"`
 	Avoid       []*Member `thrift:"avoid,4" db:"avoid" json:"avoid"`
 	WriteSet    []*Member `thrift:"write_set,5" db:"write_set" json:"write_set"`
+	// unused fields # 6 to 199
+	Output bool `thrift:"output,200" db:"output" json:"output"`
 }
 
 func NewOpenLedger() *OpenLedger {
@@ -11919,8 +16732,18 @@ func (p *OpenLedger) GetAvoid() []*Member {
 func (p *OpenLedger) GetWriteSet() []*Member {
 	return p.WriteSet
 }
+
+var OpenLedger_Output_DEFAULT bool = false
+
+func (p *OpenLedger) GetOutput() bool {
+	return p.Output
+}
 func (p *OpenLedger) IsSetClaim() bool {
 	return p.Claim != nil
+}
+
+func (p *OpenLedger) IsSetOutput() bool {
+	return p.Output != OpenLedger_Output_DEFAULT
 }
 
 func (p *OpenLedger) Read(ctx context.Context, iprot thrift.TProtocol) error {
@@ -11987,6 +16810,16 @@ func (p *OpenLedger) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 200:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField200(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -12036,11 +16869,11 @@ func (p *OpenLedger) ReadField4(ctx context.Context, iprot thrift.TProtocol) err
 	tSlice := make([]*Member, 0, size)
 	p.Avoid = tSlice
 	for i := 0; i < size; i++ {
-		_elem34 := &Member{}
-		if err := _elem34.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem34), err)
+		_elem48 := &Member{}
+		if err := _elem48.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem48), err)
 		}
-		p.Avoid = append(p.Avoid, _elem34)
+		p.Avoid = append(p.Avoid, _elem48)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -12056,14 +16889,23 @@ func (p *OpenLedger) ReadField5(ctx context.Context, iprot thrift.TProtocol) err
 	tSlice := make([]*Member, 0, size)
 	p.WriteSet = tSlice
 	for i := 0; i < size; i++ {
-		_elem35 := &Member{}
-		if err := _elem35.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem35), err)
+		_elem49 := &Member{}
+		if err := _elem49.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem49), err)
 		}
-		p.WriteSet = append(p.WriteSet, _elem35)
+		p.WriteSet = append(p.WriteSet, _elem49)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *OpenLedger) ReadField200(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 200: ", err)
+	} else {
+		p.Output = v
 	}
 	return nil
 }
@@ -12086,6 +16928,9 @@ func (p *OpenLedger) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField200(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -12179,6 +17024,21 @@ func (p *OpenLedger) writeField5(ctx context.Context, oprot thrift.TProtocol) (e
 	return err
 }
 
+func (p *OpenLedger) writeField200(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetOutput() {
+		if err := oprot.WriteFieldBegin(ctx, "output", thrift.BOOL, 200); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 200:output: ", p), err)
+		}
+		if err := oprot.WriteBool(ctx, bool(p.Output)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.output (200) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 200:output: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *OpenLedger) Equals(other *OpenLedger) bool {
 	if p == other {
 		return true
@@ -12198,8 +17058,8 @@ func (p *OpenLedger) Equals(other *OpenLedger) bool {
 		return false
 	}
 	for i, _tgt := range p.Avoid {
-		_src36 := other.Avoid[i]
-		if !_tgt.Equals(_src36) {
+		_src50 := other.Avoid[i]
+		if !_tgt.Equals(_src50) {
 			return false
 		}
 	}
@@ -12207,10 +17067,13 @@ func (p *OpenLedger) Equals(other *OpenLedger) bool {
 		return false
 	}
 	for i, _tgt := range p.WriteSet {
-		_src37 := other.WriteSet[i]
-		if !_tgt.Equals(_src37) {
+		_src51 := other.WriteSet[i]
+		if !_tgt.Equals(_src51) {
 			return false
 		}
+	}
+	if p.Output != other.Output {
+		return false
 	}
 	return true
 }
@@ -12220,6 +17083,1495 @@ func (p *OpenLedger) String() string {
 		return "<nil>"
 	}
 	return fmt.Sprintf("OpenLedger(%+v)", *p)
+}
+
+// Closes an output, and puts it in the place of some neighbouring ledgers. Those that are already gone are ignored.
+//
+// Attributes:
+//   - Claim
+//   - Output
+//   - Extent
+//   - Holders: As in CloseLedger.
+//   - Inputs
+//   - Lost: The output's entries that stand for lost ones of the inputs.
+//   - RemovedBelow: Compaction has removed no message from this offset on. It is refused if a queue may need an earlier one.
+type ReplaceLedgers struct {
+	Claim        *Claim   `thrift:"claim,1" db:"claim" json:"claim"`
+	Output       int64    `thrift:"output,2" db:"output" json:"output"`
+	Extent       *Extent  `thrift:"extent,3" db:"extent" json:"extent"`
+	Holders      []string `thrift:"holders,4" db:"holders" json:"holders"`
+	Inputs       []int64  `thrift:"inputs,5" db:"inputs" json:"inputs"`
+	Lost         []*Range `thrift:"lost,6" db:"lost" json:"lost"`
+	RemovedBelow int64    `thrift:"removed_below,7" db:"removed_below" json:"removed_below"`
+}
+
+func NewReplaceLedgers() *ReplaceLedgers {
+	return &ReplaceLedgers{}
+}
+
+var ReplaceLedgers_Claim_DEFAULT *Claim
+
+func (p *ReplaceLedgers) GetClaim() *Claim {
+	if !p.IsSetClaim() {
+		return ReplaceLedgers_Claim_DEFAULT
+	}
+	return p.Claim
+}
+
+func (p *ReplaceLedgers) GetOutput() int64 {
+	return p.Output
+}
+
+var ReplaceLedgers_Extent_DEFAULT *Extent
+
+func (p *ReplaceLedgers) GetExtent() *Extent {
+	if !p.IsSetExtent() {
+		return ReplaceLedgers_Extent_DEFAULT
+	}
+	return p.Extent
+}
+
+func (p *ReplaceLedgers) GetHolders() []string {
+	return p.Holders
+}
+
+func (p *ReplaceLedgers) GetInputs() []int64 {
+	return p.Inputs
+}
+
+func (p *ReplaceLedgers) GetLost() []*Range {
+	return p.Lost
+}
+
+func (p *ReplaceLedgers) GetRemovedBelow() int64 {
+	return p.RemovedBelow
+}
+func (p *ReplaceLedgers) IsSetClaim() bool {
+	return p.Claim != nil
+}
+
+func (p *ReplaceLedgers) IsSetExtent() bool {
+	return p.Extent != nil
+}
+
+func (p *ReplaceLedgers) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 5:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField5(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 6:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField6(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 7:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField7(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *ReplaceLedgers) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Claim = &Claim{}
+	if err := p.Claim.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Claim), err)
+	}
+	return nil
+}
+
+func (p *ReplaceLedgers) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Output = v
+	}
+	return nil
+}
+
+func (p *ReplaceLedgers) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Extent = &Extent{}
+	if err := p.Extent.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Extent), err)
+	}
+	return nil
+}
+
+func (p *ReplaceLedgers) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]string, 0, size)
+	p.Holders = tSlice
+	for i := 0; i < size; i++ {
+		var _elem52 string
+		if v, err := iprot.ReadString(ctx); err != nil {
+			return thrift.PrependError("error reading field 0: ", err)
+		} else {
+			_elem52 = v
+		}
+		p.Holders = append(p.Holders, _elem52)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *ReplaceLedgers) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]int64, 0, size)
+	p.Inputs = tSlice
+	for i := 0; i < size; i++ {
+		var _elem53 int64
+		if v, err := iprot.ReadI64(ctx); err != nil {
+			return thrift.PrependError("error reading field 0: ", err)
+		} else {
+			_elem53 = v
+		}
+		p.Inputs = append(p.Inputs, _elem53)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *ReplaceLedgers) ReadField6(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*Range, 0, size)
+	p.Lost = tSlice
+	for i := 0; i < size; i++ {
+		_elem54 := &Range{}
+		if err := _elem54.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem54), err)
+		}
+		p.Lost = append(p.Lost, _elem54)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *ReplaceLedgers) ReadField7(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 7: ", err)
+	} else {
+		p.RemovedBelow = v
+	}
+	return nil
+}
+
+func (p *ReplaceLedgers) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "ReplaceLedgers"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField6(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField7(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *ReplaceLedgers) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "claim", thrift.STRUCT, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:claim: ", p), err)
+	}
+	if err := p.Claim.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Claim), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:claim: ", p), err)
+	}
+	return err
+}
+
+func (p *ReplaceLedgers) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "output", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:output: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Output)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.output (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:output: ", p), err)
+	}
+	return err
+}
+
+func (p *ReplaceLedgers) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "extent", thrift.STRUCT, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:extent: ", p), err)
+	}
+	if err := p.Extent.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Extent), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:extent: ", p), err)
+	}
+	return err
+}
+
+func (p *ReplaceLedgers) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "holders", thrift.LIST, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:holders: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRING, len(p.Holders)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Holders {
+		if err := oprot.WriteString(ctx, string(v)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T. (0) field write error: ", p), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:holders: ", p), err)
+	}
+	return err
+}
+
+func (p *ReplaceLedgers) writeField5(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "inputs", thrift.LIST, 5); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:inputs: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.I64, len(p.Inputs)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Inputs {
+		if err := oprot.WriteI64(ctx, int64(v)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T. (0) field write error: ", p), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 5:inputs: ", p), err)
+	}
+	return err
+}
+
+func (p *ReplaceLedgers) writeField6(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "lost", thrift.LIST, 6); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 6:lost: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Lost)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Lost {
+		if err := v.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 6:lost: ", p), err)
+	}
+	return err
+}
+
+func (p *ReplaceLedgers) writeField7(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "removed_below", thrift.I64, 7); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 7:removed_below: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.RemovedBelow)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.removed_below (7) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 7:removed_below: ", p), err)
+	}
+	return err
+}
+
+func (p *ReplaceLedgers) Equals(other *ReplaceLedgers) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if !p.Claim.Equals(other.Claim) {
+		return false
+	}
+	if p.Output != other.Output {
+		return false
+	}
+	if !p.Extent.Equals(other.Extent) {
+		return false
+	}
+	if len(p.Holders) != len(other.Holders) {
+		return false
+	}
+	for i, _tgt := range p.Holders {
+		_src55 := other.Holders[i]
+		if _tgt != _src55 {
+			return false
+		}
+	}
+	if len(p.Inputs) != len(other.Inputs) {
+		return false
+	}
+	for i, _tgt := range p.Inputs {
+		_src56 := other.Inputs[i]
+		if _tgt != _src56 {
+			return false
+		}
+	}
+	if len(p.Lost) != len(other.Lost) {
+		return false
+	}
+	for i, _tgt := range p.Lost {
+		_src57 := other.Lost[i]
+		if !_tgt.Equals(_src57) {
+			return false
+		}
+	}
+	if p.RemovedBelow != other.RemovedBelow {
+		return false
+	}
+	return true
+}
+
+func (p *ReplaceLedgers) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("ReplaceLedgers(%+v)", *p)
+}
+
+// The last entry of a rewritten ledger has the ledger's record, and the start that its partition had.
+//
+// Attributes:
+//   - Ledger
+//   - StartOffset
+type Seal struct {
+	Ledger      *Ledger `thrift:"ledger,1" db:"ledger" json:"ledger"`
+	StartOffset int64   `thrift:"start_offset,2" db:"start_offset" json:"start_offset"`
+}
+
+func NewSeal() *Seal {
+	return &Seal{}
+}
+
+var Seal_Ledger_DEFAULT *Ledger
+
+func (p *Seal) GetLedger() *Ledger {
+	if !p.IsSetLedger() {
+		return Seal_Ledger_DEFAULT
+	}
+	return p.Ledger
+}
+
+func (p *Seal) GetStartOffset() int64 {
+	return p.StartOffset
+}
+func (p *Seal) IsSetLedger() bool {
+	return p.Ledger != nil
+}
+
+func (p *Seal) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Seal) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Ledger = &Ledger{}
+	if err := p.Ledger.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Ledger), err)
+	}
+	return nil
+}
+
+func (p *Seal) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.StartOffset = v
+	}
+	return nil
+}
+
+func (p *Seal) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Seal"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Seal) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "ledger", thrift.STRUCT, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:ledger: ", p), err)
+	}
+	if err := p.Ledger.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Ledger), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:ledger: ", p), err)
+	}
+	return err
+}
+
+func (p *Seal) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "start_offset", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:start_offset: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.StartOffset)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.start_offset (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:start_offset: ", p), err)
+	}
+	return err
+}
+
+func (p *Seal) Equals(other *Seal) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if !p.Ledger.Equals(other.Ledger) {
+		return false
+	}
+	if p.StartOffset != other.StartOffset {
+		return false
+	}
+	return true
+}
+
+func (p *Seal) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Seal(%+v)", *p)
+}
+
+// After a restore, adds to a chain a rewritten ledger that the backup did not know, in the place of the ledgers that it
+// replaced. Nothing changes if a later one has any of its offsets.
+//
+// Attributes:
+//   - Claim
+//   - Seal: Its ledger's copies name the bookies that were seen to hold the seal.
+type AdoptLedger struct {
+	Claim *Claim `thrift:"claim,1" db:"claim" json:"claim"`
+	Seal  *Seal  `thrift:"seal,2" db:"seal" json:"seal"`
+}
+
+func NewAdoptLedger() *AdoptLedger {
+	return &AdoptLedger{}
+}
+
+var AdoptLedger_Claim_DEFAULT *Claim
+
+func (p *AdoptLedger) GetClaim() *Claim {
+	if !p.IsSetClaim() {
+		return AdoptLedger_Claim_DEFAULT
+	}
+	return p.Claim
+}
+
+var AdoptLedger_Seal_DEFAULT *Seal
+
+func (p *AdoptLedger) GetSeal() *Seal {
+	if !p.IsSetSeal() {
+		return AdoptLedger_Seal_DEFAULT
+	}
+	return p.Seal
+}
+func (p *AdoptLedger) IsSetClaim() bool {
+	return p.Claim != nil
+}
+
+func (p *AdoptLedger) IsSetSeal() bool {
+	return p.Seal != nil
+}
+
+func (p *AdoptLedger) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdoptLedger) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Claim = &Claim{}
+	if err := p.Claim.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Claim), err)
+	}
+	return nil
+}
+
+func (p *AdoptLedger) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Seal = &Seal{}
+	if err := p.Seal.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Seal), err)
+	}
+	return nil
+}
+
+func (p *AdoptLedger) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "AdoptLedger"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdoptLedger) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "claim", thrift.STRUCT, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:claim: ", p), err)
+	}
+	if err := p.Claim.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Claim), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:claim: ", p), err)
+	}
+	return err
+}
+
+func (p *AdoptLedger) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "seal", thrift.STRUCT, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:seal: ", p), err)
+	}
+	if err := p.Seal.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Seal), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:seal: ", p), err)
+	}
+	return err
+}
+
+func (p *AdoptLedger) Equals(other *AdoptLedger) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if !p.Claim.Equals(other.Claim) {
+		return false
+	}
+	if !p.Seal.Equals(other.Seal) {
+		return false
+	}
+	return true
+}
+
+func (p *AdoptLedger) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdoptLedger(%+v)", *p)
+}
+
+// Records a pass of compaction, once it has replaced all the ledgers that it had to.
+//
+// Attributes:
+//   - Claim
+//   - CompactedTo
+//   - ExpiredTo: It has removed the null values below this offset.
+//   - HasTombstones: It is the first pass to have covered some null value.
+//   - Partial: It has stopped short, because its table of keys was full.
+//   - Time
+type EndCompaction struct {
+	Claim         *Claim `thrift:"claim,1" db:"claim" json:"claim"`
+	CompactedTo   int64  `thrift:"compacted_to,2" db:"compacted_to" json:"compacted_to"`
+	ExpiredTo     int64  `thrift:"expired_to,3" db:"expired_to" json:"expired_to"`
+	HasTombstones bool   `thrift:"has_tombstones,4" db:"has_tombstones" json:"has_tombstones"`
+	Partial       bool   `thrift:"partial,5" db:"partial" json:"partial"`
+	Time          int64  `thrift:"time,6" db:"time" json:"time"`
+}
+
+func NewEndCompaction() *EndCompaction {
+	return &EndCompaction{}
+}
+
+var EndCompaction_Claim_DEFAULT *Claim
+
+func (p *EndCompaction) GetClaim() *Claim {
+	if !p.IsSetClaim() {
+		return EndCompaction_Claim_DEFAULT
+	}
+	return p.Claim
+}
+
+func (p *EndCompaction) GetCompactedTo() int64 {
+	return p.CompactedTo
+}
+
+func (p *EndCompaction) GetExpiredTo() int64 {
+	return p.ExpiredTo
+}
+
+func (p *EndCompaction) GetHasTombstones() bool {
+	return p.HasTombstones
+}
+
+func (p *EndCompaction) GetPartial() bool {
+	return p.Partial
+}
+
+func (p *EndCompaction) GetTime() int64 {
+	return p.Time
+}
+func (p *EndCompaction) IsSetClaim() bool {
+	return p.Claim != nil
+}
+
+func (p *EndCompaction) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 5:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField5(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 6:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField6(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *EndCompaction) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Claim = &Claim{}
+	if err := p.Claim.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Claim), err)
+	}
+	return nil
+}
+
+func (p *EndCompaction) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.CompactedTo = v
+	}
+	return nil
+}
+
+func (p *EndCompaction) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.ExpiredTo = v
+	}
+	return nil
+}
+
+func (p *EndCompaction) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 4: ", err)
+	} else {
+		p.HasTombstones = v
+	}
+	return nil
+}
+
+func (p *EndCompaction) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 5: ", err)
+	} else {
+		p.Partial = v
+	}
+	return nil
+}
+
+func (p *EndCompaction) ReadField6(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 6: ", err)
+	} else {
+		p.Time = v
+	}
+	return nil
+}
+
+func (p *EndCompaction) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "EndCompaction"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField6(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *EndCompaction) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "claim", thrift.STRUCT, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:claim: ", p), err)
+	}
+	if err := p.Claim.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Claim), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:claim: ", p), err)
+	}
+	return err
+}
+
+func (p *EndCompaction) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "compacted_to", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:compacted_to: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.CompactedTo)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.compacted_to (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:compacted_to: ", p), err)
+	}
+	return err
+}
+
+func (p *EndCompaction) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "expired_to", thrift.I64, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:expired_to: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.ExpiredTo)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.expired_to (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:expired_to: ", p), err)
+	}
+	return err
+}
+
+func (p *EndCompaction) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "has_tombstones", thrift.BOOL, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:has_tombstones: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.HasTombstones)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.has_tombstones (4) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:has_tombstones: ", p), err)
+	}
+	return err
+}
+
+func (p *EndCompaction) writeField5(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "partial", thrift.BOOL, 5); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:partial: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Partial)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.partial (5) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 5:partial: ", p), err)
+	}
+	return err
+}
+
+func (p *EndCompaction) writeField6(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "time", thrift.I64, 6); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 6:time: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Time)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.time (6) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 6:time: ", p), err)
+	}
+	return err
+}
+
+func (p *EndCompaction) Equals(other *EndCompaction) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if !p.Claim.Equals(other.Claim) {
+		return false
+	}
+	if p.CompactedTo != other.CompactedTo {
+		return false
+	}
+	if p.ExpiredTo != other.ExpiredTo {
+		return false
+	}
+	if p.HasTombstones != other.HasTombstones {
+		return false
+	}
+	if p.Partial != other.Partial {
+		return false
+	}
+	if p.Time != other.Time {
+		return false
+	}
+	return true
+}
+
+func (p *EndCompaction) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("EndCompaction(%+v)", *p)
+}
+
+// Attributes:
+//   - Partition
+//   - Offset
+type PartitionOffset struct {
+	Partition int32 `thrift:"partition,1" db:"partition" json:"partition"`
+	Offset    int64 `thrift:"offset,2" db:"offset" json:"offset"`
+}
+
+func NewPartitionOffset() *PartitionOffset {
+	return &PartitionOffset{}
+}
+
+func (p *PartitionOffset) GetPartition() int32 {
+	return p.Partition
+}
+
+func (p *PartitionOffset) GetOffset() int64 {
+	return p.Offset
+}
+func (p *PartitionOffset) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *PartitionOffset) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Partition = v
+	}
+	return nil
+}
+
+func (p *PartitionOffset) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Offset = v
+	}
+	return nil
+}
+
+func (p *PartitionOffset) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "PartitionOffset"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *PartitionOffset) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "partition", thrift.I32, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:partition: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Partition)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.partition (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:partition: ", p), err)
+	}
+	return err
+}
+
+func (p *PartitionOffset) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "offset", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:offset: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Offset)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.offset (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:offset: ", p), err)
+	}
+	return err
+}
+
+func (p *PartitionOffset) Equals(other *PartitionOffset) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Partition != other.Partition {
+		return false
+	}
+	if p.Offset != other.Offset {
+		return false
+	}
+	return true
+}
+
+func (p *PartitionOffset) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("PartitionOffset(%+v)", *p)
+}
+
+// Some offsets in a topic. The caller has checked that none is past its partition's end.
+//
+// Attributes:
+//   - Topic
+//   - Offsets
+type TopicOffsets struct {
+	Topic   int64              `thrift:"topic,1" db:"topic" json:"topic"`
+	Offsets []*PartitionOffset `thrift:"offsets,2" db:"offsets" json:"offsets"`
+}
+
+func NewTopicOffsets() *TopicOffsets {
+	return &TopicOffsets{}
+}
+
+func (p *TopicOffsets) GetTopic() int64 {
+	return p.Topic
+}
+
+func (p *TopicOffsets) GetOffsets() []*PartitionOffset {
+	return p.Offsets
+}
+func (p *TopicOffsets) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *TopicOffsets) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Topic = v
+	}
+	return nil
+}
+
+func (p *TopicOffsets) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*PartitionOffset, 0, size)
+	p.Offsets = tSlice
+	for i := 0; i < size; i++ {
+		_elem58 := &PartitionOffset{}
+		if err := _elem58.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem58), err)
+		}
+		p.Offsets = append(p.Offsets, _elem58)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *TopicOffsets) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "TopicOffsets"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *TopicOffsets) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "topic", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:topic: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Topic)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.topic (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:topic: ", p), err)
+	}
+	return err
+}
+
+func (p *TopicOffsets) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "offsets", thrift.LIST, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:offsets: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Offsets)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Offsets {
+		if err := v.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:offsets: ", p), err)
+	}
+	return err
+}
+
+func (p *TopicOffsets) Equals(other *TopicOffsets) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Topic != other.Topic {
+		return false
+	}
+	if len(p.Offsets) != len(other.Offsets) {
+		return false
+	}
+	for i, _tgt := range p.Offsets {
+		_src59 := other.Offsets[i]
+		if !_tgt.Equals(_src59) {
+			return false
+		}
+	}
+	return true
+}
+
+func (p *TopicOffsets) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("TopicOffsets(%+v)", *p)
 }
 
 // Records a bookie as the target of a copy, unless it is recorded already.
@@ -12588,13 +18940,13 @@ func (p *CloseLedger) ReadField4(ctx context.Context, iprot thrift.TProtocol) er
 	tSlice := make([]string, 0, size)
 	p.Holders = tSlice
 	for i := 0; i < size; i++ {
-		var _elem38 string
+		var _elem60 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem38 = v
+			_elem60 = v
 		}
-		p.Holders = append(p.Holders, _elem38)
+		p.Holders = append(p.Holders, _elem60)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -12708,8 +19060,8 @@ func (p *CloseLedger) Equals(other *CloseLedger) bool {
 		return false
 	}
 	for i, _tgt := range p.Holders {
-		_src39 := other.Holders[i]
-		if _tgt != _src39 {
+		_src61 := other.Holders[i]
+		if _tgt != _src61 {
 			return false
 		}
 	}
@@ -12723,8 +19075,8 @@ func (p *CloseLedger) String() string {
 	return fmt.Sprintf("CloseLedger(%+v)", *p)
 }
 
-// Removes closed ledgers from the chain, leaving tombstones, and raises the partition's start to `start_offset`.
-// Ledgers that are already gone are ignored.
+// Removes closed ledgers from the chain, or an output, leaving tombstones, and raises the partition's start to
+// `start_offset`. Ledgers that are already gone are ignored.
 //
 // Attributes:
 //   - Claim
@@ -12835,13 +19187,13 @@ func (p *Trim) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]int64, 0, size)
 	p.Ledgers = tSlice
 	for i := 0; i < size; i++ {
-		var _elem40 int64
+		var _elem62 int64
 		if v, err := iprot.ReadI64(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem40 = v
+			_elem62 = v
 		}
-		p.Ledgers = append(p.Ledgers, _elem40)
+		p.Ledgers = append(p.Ledgers, _elem62)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -12942,8 +19294,8 @@ func (p *Trim) Equals(other *Trim) bool {
 		return false
 	}
 	for i, _tgt := range p.Ledgers {
-		_src41 := other.Ledgers[i]
-		if _tgt != _src41 {
+		_src63 := other.Ledgers[i]
+		if _tgt != _src63 {
 			return false
 		}
 	}
@@ -13089,6 +19441,10 @@ func (p *LeaseProducers) String() string {
 //   - SyncCount
 //   - SyncBytes
 //   - SyncIntervalMs
+//   - UsedByKafka
+//   - Compact
+//   - CompactIntervalMs
+//   - TombstoneRetentionMs
 type AlterTopic struct {
 	Topic           int64  `thrift:"topic,1" db:"topic" json:"topic"`
 	Replicas        *int32 `thrift:"replicas,2" db:"replicas" json:"replicas,omitempty"`
@@ -13100,6 +19456,11 @@ type AlterTopic struct {
 	SyncCount       *int64 `thrift:"sync_count,8" db:"sync_count" json:"sync_count,omitempty"`
 	SyncBytes       *int64 `thrift:"sync_bytes,9" db:"sync_bytes" json:"sync_bytes,omitempty"`
 	SyncIntervalMs  *int64 `thrift:"sync_interval_ms,10" db:"sync_interval_ms" json:"sync_interval_ms,omitempty"`
+	// unused fields # 11 to 199
+	UsedByKafka          *bool  `thrift:"used_by_kafka,200" db:"used_by_kafka" json:"used_by_kafka,omitempty"`
+	Compact              *bool  `thrift:"compact,201" db:"compact" json:"compact,omitempty"`
+	CompactIntervalMs    *int64 `thrift:"compact_interval_ms,202" db:"compact_interval_ms" json:"compact_interval_ms,omitempty"`
+	TombstoneRetentionMs *int64 `thrift:"tombstone_retention_ms,203" db:"tombstone_retention_ms" json:"tombstone_retention_ms,omitempty"`
 }
 
 func NewAlterTopic() *AlterTopic {
@@ -13190,6 +19551,42 @@ func (p *AlterTopic) GetSyncIntervalMs() int64 {
 	}
 	return *p.SyncIntervalMs
 }
+
+var AlterTopic_UsedByKafka_DEFAULT bool
+
+func (p *AlterTopic) GetUsedByKafka() bool {
+	if !p.IsSetUsedByKafka() {
+		return AlterTopic_UsedByKafka_DEFAULT
+	}
+	return *p.UsedByKafka
+}
+
+var AlterTopic_Compact_DEFAULT bool
+
+func (p *AlterTopic) GetCompact() bool {
+	if !p.IsSetCompact() {
+		return AlterTopic_Compact_DEFAULT
+	}
+	return *p.Compact
+}
+
+var AlterTopic_CompactIntervalMs_DEFAULT int64
+
+func (p *AlterTopic) GetCompactIntervalMs() int64 {
+	if !p.IsSetCompactIntervalMs() {
+		return AlterTopic_CompactIntervalMs_DEFAULT
+	}
+	return *p.CompactIntervalMs
+}
+
+var AlterTopic_TombstoneRetentionMs_DEFAULT int64
+
+func (p *AlterTopic) GetTombstoneRetentionMs() int64 {
+	if !p.IsSetTombstoneRetentionMs() {
+		return AlterTopic_TombstoneRetentionMs_DEFAULT
+	}
+	return *p.TombstoneRetentionMs
+}
 func (p *AlterTopic) IsSetReplicas() bool {
 	return p.Replicas != nil
 }
@@ -13224,6 +19621,22 @@ func (p *AlterTopic) IsSetSyncBytes() bool {
 
 func (p *AlterTopic) IsSetSyncIntervalMs() bool {
 	return p.SyncIntervalMs != nil
+}
+
+func (p *AlterTopic) IsSetUsedByKafka() bool {
+	return p.UsedByKafka != nil
+}
+
+func (p *AlterTopic) IsSetCompact() bool {
+	return p.Compact != nil
+}
+
+func (p *AlterTopic) IsSetCompactIntervalMs() bool {
+	return p.CompactIntervalMs != nil
+}
+
+func (p *AlterTopic) IsSetTombstoneRetentionMs() bool {
+	return p.TombstoneRetentionMs != nil
 }
 
 func (p *AlterTopic) Read(ctx context.Context, iprot thrift.TProtocol) error {
@@ -13340,6 +19753,46 @@ func (p *AlterTopic) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 200:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField200(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 201:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField201(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 202:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField202(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 203:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField203(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -13445,6 +19898,42 @@ func (p *AlterTopic) ReadField10(ctx context.Context, iprot thrift.TProtocol) er
 	return nil
 }
 
+func (p *AlterTopic) ReadField200(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 200: ", err)
+	} else {
+		p.UsedByKafka = &v
+	}
+	return nil
+}
+
+func (p *AlterTopic) ReadField201(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 201: ", err)
+	} else {
+		p.Compact = &v
+	}
+	return nil
+}
+
+func (p *AlterTopic) ReadField202(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 202: ", err)
+	} else {
+		p.CompactIntervalMs = &v
+	}
+	return nil
+}
+
+func (p *AlterTopic) ReadField203(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 203: ", err)
+	} else {
+		p.TombstoneRetentionMs = &v
+	}
+	return nil
+}
+
 func (p *AlterTopic) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "AlterTopic"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -13478,6 +19967,18 @@ func (p *AlterTopic) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField10(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField200(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField201(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField202(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField203(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -13638,6 +20139,66 @@ func (p *AlterTopic) writeField10(ctx context.Context, oprot thrift.TProtocol) (
 	return err
 }
 
+func (p *AlterTopic) writeField200(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetUsedByKafka() {
+		if err := oprot.WriteFieldBegin(ctx, "used_by_kafka", thrift.BOOL, 200); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 200:used_by_kafka: ", p), err)
+		}
+		if err := oprot.WriteBool(ctx, bool(*p.UsedByKafka)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.used_by_kafka (200) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 200:used_by_kafka: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AlterTopic) writeField201(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetCompact() {
+		if err := oprot.WriteFieldBegin(ctx, "compact", thrift.BOOL, 201); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 201:compact: ", p), err)
+		}
+		if err := oprot.WriteBool(ctx, bool(*p.Compact)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.compact (201) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 201:compact: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AlterTopic) writeField202(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetCompactIntervalMs() {
+		if err := oprot.WriteFieldBegin(ctx, "compact_interval_ms", thrift.I64, 202); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 202:compact_interval_ms: ", p), err)
+		}
+		if err := oprot.WriteI64(ctx, int64(*p.CompactIntervalMs)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.compact_interval_ms (202) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 202:compact_interval_ms: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AlterTopic) writeField203(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetTombstoneRetentionMs() {
+		if err := oprot.WriteFieldBegin(ctx, "tombstone_retention_ms", thrift.I64, 203); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 203:tombstone_retention_ms: ", p), err)
+		}
+		if err := oprot.WriteI64(ctx, int64(*p.TombstoneRetentionMs)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.tombstone_retention_ms (203) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 203:tombstone_retention_ms: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *AlterTopic) Equals(other *AlterTopic) bool {
 	if p == other {
 		return true
@@ -13716,6 +20277,38 @@ func (p *AlterTopic) Equals(other *AlterTopic) bool {
 			return false
 		}
 		if (*p.SyncIntervalMs) != (*other.SyncIntervalMs) {
+			return false
+		}
+	}
+	if p.UsedByKafka != other.UsedByKafka {
+		if p.UsedByKafka == nil || other.UsedByKafka == nil {
+			return false
+		}
+		if (*p.UsedByKafka) != (*other.UsedByKafka) {
+			return false
+		}
+	}
+	if p.Compact != other.Compact {
+		if p.Compact == nil || other.Compact == nil {
+			return false
+		}
+		if (*p.Compact) != (*other.Compact) {
+			return false
+		}
+	}
+	if p.CompactIntervalMs != other.CompactIntervalMs {
+		if p.CompactIntervalMs == nil || other.CompactIntervalMs == nil {
+			return false
+		}
+		if (*p.CompactIntervalMs) != (*other.CompactIntervalMs) {
+			return false
+		}
+	}
+	if p.TombstoneRetentionMs != other.TombstoneRetentionMs {
+		if p.TombstoneRetentionMs == nil || other.TombstoneRetentionMs == nil {
+			return false
+		}
+		if (*p.TombstoneRetentionMs) != (*other.TombstoneRetentionMs) {
 			return false
 		}
 	}
@@ -15299,11 +21892,11 @@ func (p *Plan) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Share, 0, size)
 	p.Shares = tSlice
 	for i := 0; i < size; i++ {
-		_elem42 := &Share{}
-		if err := _elem42.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem42), err)
+		_elem64 := &Share{}
+		if err := _elem64.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem64), err)
 		}
-		p.Shares = append(p.Shares, _elem42)
+		p.Shares = append(p.Shares, _elem64)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -15417,8 +22010,8 @@ func (p *Plan) Equals(other *Plan) bool {
 		return false
 	}
 	for i, _tgt := range p.Shares {
-		_src43 := other.Shares[i]
-		if !_tgt.Equals(_src43) {
+		_src65 := other.Shares[i]
+		if !_tgt.Equals(_src65) {
 			return false
 		}
 	}
@@ -15671,11 +22264,11 @@ func (p *Commit) ReadField200(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]*Range, 0, size)
 	p.Lost = tSlice
 	for i := 0; i < size; i++ {
-		_elem44 := &Range{}
-		if err := _elem44.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem44), err)
+		_elem66 := &Range{}
+		if err := _elem66.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem66), err)
 		}
-		p.Lost = append(p.Lost, _elem44)
+		p.Lost = append(p.Lost, _elem66)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -15865,8 +22458,8 @@ func (p *Commit) Equals(other *Commit) bool {
 		return false
 	}
 	for i, _tgt := range p.Lost {
-		_src45 := other.Lost[i]
-		if !_tgt.Equals(_src45) {
+		_src67 := other.Lost[i]
+		if !_tgt.Equals(_src67) {
 			return false
 		}
 	}
@@ -16123,7 +22716,8 @@ func (p *CursorMove) String() string {
 	return fmt.Sprintf("CursorMove(%+v)", *p)
 }
 
-// Sets cursors, and renews their grants so that no commit made before can follow.
+// Sets cursors, and renews their grants so that no commit made before can follow. Members that are Kafka clients have
+// no grants, and are expelled instead.
 //
 // Attributes:
 //   - Group
@@ -16268,11 +22862,11 @@ func (p *Seek) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*CursorMove, 0, size)
 	p.Moves = tSlice
 	for i := 0; i < size; i++ {
-		_elem46 := &CursorMove{}
-		if err := _elem46.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem46), err)
+		_elem68 := &CursorMove{}
+		if err := _elem68.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem68), err)
 		}
-		p.Moves = append(p.Moves, _elem46)
+		p.Moves = append(p.Moves, _elem68)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -16417,8 +23011,8 @@ func (p *Seek) Equals(other *Seek) bool {
 		return false
 	}
 	for i, _tgt := range p.Moves {
-		_src47 := other.Moves[i]
-		if !_tgt.Equals(_src47) {
+		_src69 := other.Moves[i]
+		if !_tgt.Equals(_src69) {
 			return false
 		}
 	}
@@ -16436,6 +23030,2366 @@ func (p *Seek) String() string {
 		return "<nil>"
 	}
 	return fmt.Sprintf("Seek(%+v)", *p)
+}
+
+// Replaces a group's members with a generation of Kafka clients, leader first.
+//
+// Attributes:
+//   - Group
+//   - Epoch
+//   - After: The group's `generation` as the coordinator has just seen it. A late copy of the command is thus refused.
+//   - Kafka
+//   - Members
+//   - Shares: The partitions that the members' assignments name.
+type StoreGeneration struct {
+	Group   int64            `thrift:"group,1" db:"group" json:"group"`
+	Epoch   int64            `thrift:"epoch,2" db:"epoch" json:"epoch"`
+	After   int64            `thrift:"after,3" db:"after" json:"after"`
+	Kafka   *KafkaGeneration `thrift:"kafka,4" db:"kafka" json:"kafka"`
+	Members []*GroupMember   `thrift:"members,5" db:"members" json:"members"`
+	Shares  []*Share         `thrift:"shares,6" db:"shares" json:"shares"`
+}
+
+func NewStoreGeneration() *StoreGeneration {
+	return &StoreGeneration{}
+}
+
+func (p *StoreGeneration) GetGroup() int64 {
+	return p.Group
+}
+
+func (p *StoreGeneration) GetEpoch() int64 {
+	return p.Epoch
+}
+
+func (p *StoreGeneration) GetAfter() int64 {
+	return p.After
+}
+
+var StoreGeneration_Kafka_DEFAULT *KafkaGeneration
+
+func (p *StoreGeneration) GetKafka() *KafkaGeneration {
+	if !p.IsSetKafka() {
+		return StoreGeneration_Kafka_DEFAULT
+	}
+	return p.Kafka
+}
+
+func (p *StoreGeneration) GetMembers() []*GroupMember {
+	return p.Members
+}
+
+func (p *StoreGeneration) GetShares() []*Share {
+	return p.Shares
+}
+func (p *StoreGeneration) IsSetKafka() bool {
+	return p.Kafka != nil
+}
+
+func (p *StoreGeneration) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 5:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField5(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 6:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField6(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *StoreGeneration) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Group = v
+	}
+	return nil
+}
+
+func (p *StoreGeneration) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Epoch = v
+	}
+	return nil
+}
+
+func (p *StoreGeneration) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.After = v
+	}
+	return nil
+}
+
+func (p *StoreGeneration) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Kafka = &KafkaGeneration{}
+	if err := p.Kafka.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Kafka), err)
+	}
+	return nil
+}
+
+func (p *StoreGeneration) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*GroupMember, 0, size)
+	p.Members = tSlice
+	for i := 0; i < size; i++ {
+		_elem70 := &GroupMember{}
+		if err := _elem70.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem70), err)
+		}
+		p.Members = append(p.Members, _elem70)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *StoreGeneration) ReadField6(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*Share, 0, size)
+	p.Shares = tSlice
+	for i := 0; i < size; i++ {
+		_elem71 := &Share{}
+		if err := _elem71.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem71), err)
+		}
+		p.Shares = append(p.Shares, _elem71)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *StoreGeneration) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "StoreGeneration"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField6(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *StoreGeneration) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "group", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:group: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Group)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.group (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:group: ", p), err)
+	}
+	return err
+}
+
+func (p *StoreGeneration) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "epoch", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:epoch: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Epoch)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.epoch (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:epoch: ", p), err)
+	}
+	return err
+}
+
+func (p *StoreGeneration) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "after", thrift.I64, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:after: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.After)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.after (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:after: ", p), err)
+	}
+	return err
+}
+
+func (p *StoreGeneration) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "kafka", thrift.STRUCT, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:kafka: ", p), err)
+	}
+	if err := p.Kafka.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Kafka), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:kafka: ", p), err)
+	}
+	return err
+}
+
+func (p *StoreGeneration) writeField5(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "members", thrift.LIST, 5); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:members: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Members)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Members {
+		if err := v.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 5:members: ", p), err)
+	}
+	return err
+}
+
+func (p *StoreGeneration) writeField6(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "shares", thrift.LIST, 6); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 6:shares: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Shares)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Shares {
+		if err := v.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 6:shares: ", p), err)
+	}
+	return err
+}
+
+func (p *StoreGeneration) Equals(other *StoreGeneration) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Group != other.Group {
+		return false
+	}
+	if p.Epoch != other.Epoch {
+		return false
+	}
+	if p.After != other.After {
+		return false
+	}
+	if !p.Kafka.Equals(other.Kafka) {
+		return false
+	}
+	if len(p.Members) != len(other.Members) {
+		return false
+	}
+	for i, _tgt := range p.Members {
+		_src72 := other.Members[i]
+		if !_tgt.Equals(_src72) {
+			return false
+		}
+	}
+	if len(p.Shares) != len(other.Shares) {
+		return false
+	}
+	for i, _tgt := range p.Shares {
+		_src73 := other.Shares[i]
+		if !_tgt.Equals(_src73) {
+			return false
+		}
+	}
+	return true
+}
+
+func (p *StoreGeneration) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("StoreGeneration(%+v)", *p)
+}
+
+// Sets cursors for a Kafka client, forwards or back. It must be a member that has the group's generation. With a
+// negative generation the group must have no members, and is made if need be.
+//
+// Attributes:
+//   - GroupName
+//   - Generation
+//   - Member
+//   - Instance
+//   - Offsets
+//   - Time
+//   - After: The sequence as the caller last saw it. The command is refused as stale if a cursor has been set since.
+type CommitOffsets struct {
+	GroupName  string          `thrift:"group_name,1" db:"group_name" json:"group_name"`
+	Generation int32           `thrift:"generation,2" db:"generation" json:"generation"`
+	Member     string          `thrift:"member,3" db:"member" json:"member"`
+	Instance   string          `thrift:"instance,4" db:"instance" json:"instance"`
+	Offsets    []*OffsetCommit `thrift:"offsets,5" db:"offsets" json:"offsets"`
+	Time       int64           `thrift:"time,6" db:"time" json:"time"`
+	After      int64           `thrift:"after,7" db:"after" json:"after"`
+}
+
+func NewCommitOffsets() *CommitOffsets {
+	return &CommitOffsets{}
+}
+
+func (p *CommitOffsets) GetGroupName() string {
+	return p.GroupName
+}
+
+func (p *CommitOffsets) GetGeneration() int32 {
+	return p.Generation
+}
+
+func (p *CommitOffsets) GetMember() string {
+	return p.Member
+}
+
+func (p *CommitOffsets) GetInstance() string {
+	return p.Instance
+}
+
+func (p *CommitOffsets) GetOffsets() []*OffsetCommit {
+	return p.Offsets
+}
+
+func (p *CommitOffsets) GetTime() int64 {
+	return p.Time
+}
+
+func (p *CommitOffsets) GetAfter() int64 {
+	return p.After
+}
+func (p *CommitOffsets) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 5:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField5(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 6:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField6(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 7:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField7(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *CommitOffsets) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.GroupName = v
+	}
+	return nil
+}
+
+func (p *CommitOffsets) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Generation = v
+	}
+	return nil
+}
+
+func (p *CommitOffsets) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Member = v
+	}
+	return nil
+}
+
+func (p *CommitOffsets) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 4: ", err)
+	} else {
+		p.Instance = v
+	}
+	return nil
+}
+
+func (p *CommitOffsets) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*OffsetCommit, 0, size)
+	p.Offsets = tSlice
+	for i := 0; i < size; i++ {
+		_elem74 := &OffsetCommit{}
+		if err := _elem74.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem74), err)
+		}
+		p.Offsets = append(p.Offsets, _elem74)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *CommitOffsets) ReadField6(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 6: ", err)
+	} else {
+		p.Time = v
+	}
+	return nil
+}
+
+func (p *CommitOffsets) ReadField7(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 7: ", err)
+	} else {
+		p.After = v
+	}
+	return nil
+}
+
+func (p *CommitOffsets) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "CommitOffsets"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField6(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField7(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *CommitOffsets) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "group_name", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:group_name: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.GroupName)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.group_name (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:group_name: ", p), err)
+	}
+	return err
+}
+
+func (p *CommitOffsets) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "generation", thrift.I32, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:generation: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Generation)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.generation (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:generation: ", p), err)
+	}
+	return err
+}
+
+func (p *CommitOffsets) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "member", thrift.STRING, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:member: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Member)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.member (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:member: ", p), err)
+	}
+	return err
+}
+
+func (p *CommitOffsets) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "instance", thrift.STRING, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:instance: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Instance)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.instance (4) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:instance: ", p), err)
+	}
+	return err
+}
+
+func (p *CommitOffsets) writeField5(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "offsets", thrift.LIST, 5); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:offsets: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Offsets)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Offsets {
+		if err := v.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 5:offsets: ", p), err)
+	}
+	return err
+}
+
+func (p *CommitOffsets) writeField6(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "time", thrift.I64, 6); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 6:time: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Time)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.time (6) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 6:time: ", p), err)
+	}
+	return err
+}
+
+func (p *CommitOffsets) writeField7(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "after", thrift.I64, 7); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 7:after: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.After)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.after (7) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 7:after: ", p), err)
+	}
+	return err
+}
+
+func (p *CommitOffsets) Equals(other *CommitOffsets) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.GroupName != other.GroupName {
+		return false
+	}
+	if p.Generation != other.Generation {
+		return false
+	}
+	if p.Member != other.Member {
+		return false
+	}
+	if p.Instance != other.Instance {
+		return false
+	}
+	if len(p.Offsets) != len(other.Offsets) {
+		return false
+	}
+	for i, _tgt := range p.Offsets {
+		_src75 := other.Offsets[i]
+		if !_tgt.Equals(_src75) {
+			return false
+		}
+	}
+	if p.Time != other.Time {
+		return false
+	}
+	if p.After != other.After {
+		return false
+	}
+	return true
+}
+
+func (p *CommitOffsets) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("CommitOffsets(%+v)", *p)
+}
+
+// Gives a transactional id to a producer, at a new epoch, and aborts its open transaction. A new id takes the place of
+// the one that has been idle longest, if the cluster has its limit of them.
+//
+// Attributes:
+//   - Name
+//   - TimeoutMs
+//   - Nonce
+//   - After: The sequence as the caller last saw it. The command is refused as stale if the id has been taken since.
+//   - Resume: If set, the caller is the producer that had this epoch, and is refused if another has taken the id.
+type InitTransactor struct {
+	Name      string         `thrift:"name,1" db:"name" json:"name"`
+	TimeoutMs int32          `thrift:"timeout_ms,2" db:"timeout_ms" json:"timeout_ms"`
+	Nonce     int64          `thrift:"nonce,3" db:"nonce" json:"nonce"`
+	After     int64          `thrift:"after,4" db:"after" json:"after"`
+	Resume    *ProducerEpoch `thrift:"resume,5" db:"resume" json:"resume,omitempty"`
+}
+
+func NewInitTransactor() *InitTransactor {
+	return &InitTransactor{}
+}
+
+func (p *InitTransactor) GetName() string {
+	return p.Name
+}
+
+func (p *InitTransactor) GetTimeoutMs() int32 {
+	return p.TimeoutMs
+}
+
+func (p *InitTransactor) GetNonce() int64 {
+	return p.Nonce
+}
+
+func (p *InitTransactor) GetAfter() int64 {
+	return p.After
+}
+
+var InitTransactor_Resume_DEFAULT *ProducerEpoch
+
+func (p *InitTransactor) GetResume() *ProducerEpoch {
+	if !p.IsSetResume() {
+		return InitTransactor_Resume_DEFAULT
+	}
+	return p.Resume
+}
+func (p *InitTransactor) IsSetResume() bool {
+	return p.Resume != nil
+}
+
+func (p *InitTransactor) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 5:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField5(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *InitTransactor) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Name = v
+	}
+	return nil
+}
+
+func (p *InitTransactor) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.TimeoutMs = v
+	}
+	return nil
+}
+
+func (p *InitTransactor) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Nonce = v
+	}
+	return nil
+}
+
+func (p *InitTransactor) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 4: ", err)
+	} else {
+		p.After = v
+	}
+	return nil
+}
+
+func (p *InitTransactor) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Resume = &ProducerEpoch{}
+	if err := p.Resume.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Resume), err)
+	}
+	return nil
+}
+
+func (p *InitTransactor) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "InitTransactor"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *InitTransactor) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "name", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:name: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Name)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.name (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:name: ", p), err)
+	}
+	return err
+}
+
+func (p *InitTransactor) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "timeout_ms", thrift.I32, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:timeout_ms: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.TimeoutMs)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.timeout_ms (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:timeout_ms: ", p), err)
+	}
+	return err
+}
+
+func (p *InitTransactor) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "nonce", thrift.I64, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:nonce: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Nonce)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.nonce (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:nonce: ", p), err)
+	}
+	return err
+}
+
+func (p *InitTransactor) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "after", thrift.I64, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:after: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.After)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.after (4) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:after: ", p), err)
+	}
+	return err
+}
+
+func (p *InitTransactor) writeField5(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetResume() {
+		if err := oprot.WriteFieldBegin(ctx, "resume", thrift.STRUCT, 5); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:resume: ", p), err)
+		}
+		if err := p.Resume.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Resume), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 5:resume: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *InitTransactor) Equals(other *InitTransactor) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Name != other.Name {
+		return false
+	}
+	if p.TimeoutMs != other.TimeoutMs {
+		return false
+	}
+	if p.Nonce != other.Nonce {
+		return false
+	}
+	if p.After != other.After {
+		return false
+	}
+	if !p.Resume.Equals(other.Resume) {
+		return false
+	}
+	return true
+}
+
+func (p *InitTransactor) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("InitTransactor(%+v)", *p)
+}
+
+// Attributes:
+//   - Topic
+//   - Partition
+type TopicPartition struct {
+	Topic     int64 `thrift:"topic,1" db:"topic" json:"topic"`
+	Partition int32 `thrift:"partition,2" db:"partition" json:"partition"`
+}
+
+func NewTopicPartition() *TopicPartition {
+	return &TopicPartition{}
+}
+
+func (p *TopicPartition) GetTopic() int64 {
+	return p.Topic
+}
+
+func (p *TopicPartition) GetPartition() int32 {
+	return p.Partition
+}
+func (p *TopicPartition) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *TopicPartition) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Topic = v
+	}
+	return nil
+}
+
+func (p *TopicPartition) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Partition = v
+	}
+	return nil
+}
+
+func (p *TopicPartition) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "TopicPartition"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *TopicPartition) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "topic", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:topic: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Topic)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.topic (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:topic: ", p), err)
+	}
+	return err
+}
+
+func (p *TopicPartition) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "partition", thrift.I32, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:partition: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Partition)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.partition (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:partition: ", p), err)
+	}
+	return err
+}
+
+func (p *TopicPartition) Equals(other *TopicPartition) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Topic != other.Topic {
+		return false
+	}
+	if p.Partition != other.Partition {
+		return false
+	}
+	return true
+}
+
+func (p *TopicPartition) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("TopicPartition(%+v)", *p)
+}
+
+// Adds partitions, and a Kafka client's offsets, to a producer's transaction. It begins one if none is open, unless
+// `only_if_open` is set. Result: the transaction's number.
+//
+// Attributes:
+//   - Name
+//   - Writer
+//   - Partitions
+//   - Offsets: They are checked as a commit is. `after` is ignored.
+//   - OnlyIfOpen
+//   - Time
+type AddToTransaction struct {
+	Name       string            `thrift:"name,1" db:"name" json:"name"`
+	Writer     *ProducerEpoch    `thrift:"writer,2" db:"writer" json:"writer"`
+	Partitions []*TopicPartition `thrift:"partitions,3" db:"partitions" json:"partitions"`
+	Offsets    *CommitOffsets    `thrift:"offsets,4" db:"offsets" json:"offsets,omitempty"`
+	OnlyIfOpen bool              `thrift:"only_if_open,5" db:"only_if_open" json:"only_if_open"`
+	Time       int64             `thrift:"time,6" db:"time" json:"time"`
+}
+
+func NewAddToTransaction() *AddToTransaction {
+	return &AddToTransaction{}
+}
+
+func (p *AddToTransaction) GetName() string {
+	return p.Name
+}
+
+var AddToTransaction_Writer_DEFAULT *ProducerEpoch
+
+func (p *AddToTransaction) GetWriter() *ProducerEpoch {
+	if !p.IsSetWriter() {
+		return AddToTransaction_Writer_DEFAULT
+	}
+	return p.Writer
+}
+
+func (p *AddToTransaction) GetPartitions() []*TopicPartition {
+	return p.Partitions
+}
+
+var AddToTransaction_Offsets_DEFAULT *CommitOffsets
+
+func (p *AddToTransaction) GetOffsets() *CommitOffsets {
+	if !p.IsSetOffsets() {
+		return AddToTransaction_Offsets_DEFAULT
+	}
+	return p.Offsets
+}
+
+func (p *AddToTransaction) GetOnlyIfOpen() bool {
+	return p.OnlyIfOpen
+}
+
+func (p *AddToTransaction) GetTime() int64 {
+	return p.Time
+}
+func (p *AddToTransaction) IsSetWriter() bool {
+	return p.Writer != nil
+}
+
+func (p *AddToTransaction) IsSetOffsets() bool {
+	return p.Offsets != nil
+}
+
+func (p *AddToTransaction) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 5:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField5(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 6:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField6(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AddToTransaction) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Name = v
+	}
+	return nil
+}
+
+func (p *AddToTransaction) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Writer = &ProducerEpoch{}
+	if err := p.Writer.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Writer), err)
+	}
+	return nil
+}
+
+func (p *AddToTransaction) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*TopicPartition, 0, size)
+	p.Partitions = tSlice
+	for i := 0; i < size; i++ {
+		_elem76 := &TopicPartition{}
+		if err := _elem76.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem76), err)
+		}
+		p.Partitions = append(p.Partitions, _elem76)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *AddToTransaction) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Offsets = &CommitOffsets{}
+	if err := p.Offsets.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Offsets), err)
+	}
+	return nil
+}
+
+func (p *AddToTransaction) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 5: ", err)
+	} else {
+		p.OnlyIfOpen = v
+	}
+	return nil
+}
+
+func (p *AddToTransaction) ReadField6(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 6: ", err)
+	} else {
+		p.Time = v
+	}
+	return nil
+}
+
+func (p *AddToTransaction) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "AddToTransaction"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField6(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AddToTransaction) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "name", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:name: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Name)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.name (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:name: ", p), err)
+	}
+	return err
+}
+
+func (p *AddToTransaction) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "writer", thrift.STRUCT, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:writer: ", p), err)
+	}
+	if err := p.Writer.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Writer), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:writer: ", p), err)
+	}
+	return err
+}
+
+func (p *AddToTransaction) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "partitions", thrift.LIST, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:partitions: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Partitions)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Partitions {
+		if err := v.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:partitions: ", p), err)
+	}
+	return err
+}
+
+func (p *AddToTransaction) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetOffsets() {
+		if err := oprot.WriteFieldBegin(ctx, "offsets", thrift.STRUCT, 4); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:offsets: ", p), err)
+		}
+		if err := p.Offsets.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Offsets), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 4:offsets: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AddToTransaction) writeField5(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "only_if_open", thrift.BOOL, 5); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:only_if_open: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.OnlyIfOpen)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.only_if_open (5) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 5:only_if_open: ", p), err)
+	}
+	return err
+}
+
+func (p *AddToTransaction) writeField6(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "time", thrift.I64, 6); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 6:time: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Time)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.time (6) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 6:time: ", p), err)
+	}
+	return err
+}
+
+func (p *AddToTransaction) Equals(other *AddToTransaction) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Name != other.Name {
+		return false
+	}
+	if !p.Writer.Equals(other.Writer) {
+		return false
+	}
+	if len(p.Partitions) != len(other.Partitions) {
+		return false
+	}
+	for i, _tgt := range p.Partitions {
+		_src77 := other.Partitions[i]
+		if !_tgt.Equals(_src77) {
+			return false
+		}
+	}
+	if !p.Offsets.Equals(other.Offsets) {
+		return false
+	}
+	if p.OnlyIfOpen != other.OnlyIfOpen {
+		return false
+	}
+	if p.Time != other.Time {
+		return false
+	}
+	return true
+}
+
+func (p *AddToTransaction) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AddToTransaction(%+v)", *p)
+}
+
+// Commits or aborts the transaction of an epoch, and raises the epoch. A commit becomes an abort if any of its cursors
+// cannot be moved. If that transaction has ended already, nothing changes. Result: its TransactionState.
+//
+// Attributes:
+//   - Name
+//   - Writer
+//   - Commit
+//   - Cursors: The cursors of Quire's groups that move if it commits.
+//   - LatestNumber: Set for a Kafka client that keeps its epoch from one transaction to the next. It may end a transaction only if that
+//
+// has this number or a lower one.
+//   - Time
+type EndTransaction struct {
+	Name         string         `thrift:"name,1" db:"name" json:"name"`
+	Writer       *ProducerEpoch `thrift:"writer,2" db:"writer" json:"writer"`
+	Commit       bool           `thrift:"commit,3" db:"commit" json:"commit"`
+	Cursors      []*Commit      `thrift:"cursors,4" db:"cursors" json:"cursors"`
+	LatestNumber *int64         `thrift:"latest_number,5" db:"latest_number" json:"latest_number,omitempty"`
+	Time         int64          `thrift:"time,6" db:"time" json:"time"`
+}
+
+func NewEndTransaction() *EndTransaction {
+	return &EndTransaction{}
+}
+
+func (p *EndTransaction) GetName() string {
+	return p.Name
+}
+
+var EndTransaction_Writer_DEFAULT *ProducerEpoch
+
+func (p *EndTransaction) GetWriter() *ProducerEpoch {
+	if !p.IsSetWriter() {
+		return EndTransaction_Writer_DEFAULT
+	}
+	return p.Writer
+}
+
+func (p *EndTransaction) GetCommit() bool {
+	return p.Commit
+}
+
+func (p *EndTransaction) GetCursors() []*Commit {
+	return p.Cursors
+}
+
+var EndTransaction_LatestNumber_DEFAULT int64
+
+func (p *EndTransaction) GetLatestNumber() int64 {
+	if !p.IsSetLatestNumber() {
+		return EndTransaction_LatestNumber_DEFAULT
+	}
+	return *p.LatestNumber
+}
+
+func (p *EndTransaction) GetTime() int64 {
+	return p.Time
+}
+func (p *EndTransaction) IsSetWriter() bool {
+	return p.Writer != nil
+}
+
+func (p *EndTransaction) IsSetLatestNumber() bool {
+	return p.LatestNumber != nil
+}
+
+func (p *EndTransaction) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 5:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField5(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 6:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField6(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *EndTransaction) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Name = v
+	}
+	return nil
+}
+
+func (p *EndTransaction) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Writer = &ProducerEpoch{}
+	if err := p.Writer.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Writer), err)
+	}
+	return nil
+}
+
+func (p *EndTransaction) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Commit = v
+	}
+	return nil
+}
+
+func (p *EndTransaction) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*Commit, 0, size)
+	p.Cursors = tSlice
+	for i := 0; i < size; i++ {
+		_elem78 := &Commit{}
+		if err := _elem78.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem78), err)
+		}
+		p.Cursors = append(p.Cursors, _elem78)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *EndTransaction) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 5: ", err)
+	} else {
+		p.LatestNumber = &v
+	}
+	return nil
+}
+
+func (p *EndTransaction) ReadField6(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 6: ", err)
+	} else {
+		p.Time = v
+	}
+	return nil
+}
+
+func (p *EndTransaction) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "EndTransaction"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField6(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *EndTransaction) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "name", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:name: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Name)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.name (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:name: ", p), err)
+	}
+	return err
+}
+
+func (p *EndTransaction) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "writer", thrift.STRUCT, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:writer: ", p), err)
+	}
+	if err := p.Writer.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Writer), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:writer: ", p), err)
+	}
+	return err
+}
+
+func (p *EndTransaction) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "commit", thrift.BOOL, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:commit: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Commit)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.commit (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:commit: ", p), err)
+	}
+	return err
+}
+
+func (p *EndTransaction) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "cursors", thrift.LIST, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:cursors: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Cursors)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Cursors {
+		if err := v.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:cursors: ", p), err)
+	}
+	return err
+}
+
+func (p *EndTransaction) writeField5(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetLatestNumber() {
+		if err := oprot.WriteFieldBegin(ctx, "latest_number", thrift.I64, 5); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:latest_number: ", p), err)
+		}
+		if err := oprot.WriteI64(ctx, int64(*p.LatestNumber)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.latest_number (5) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 5:latest_number: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *EndTransaction) writeField6(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "time", thrift.I64, 6); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 6:time: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Time)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.time (6) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 6:time: ", p), err)
+	}
+	return err
+}
+
+func (p *EndTransaction) Equals(other *EndTransaction) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Name != other.Name {
+		return false
+	}
+	if !p.Writer.Equals(other.Writer) {
+		return false
+	}
+	if p.Commit != other.Commit {
+		return false
+	}
+	if len(p.Cursors) != len(other.Cursors) {
+		return false
+	}
+	for i, _tgt := range p.Cursors {
+		_src79 := other.Cursors[i]
+		if !_tgt.Equals(_src79) {
+			return false
+		}
+	}
+	if p.LatestNumber != other.LatestNumber {
+		if p.LatestNumber == nil || other.LatestNumber == nil {
+			return false
+		}
+		if (*p.LatestNumber) != (*other.LatestNumber) {
+			return false
+		}
+	}
+	if p.Time != other.Time {
+		return false
+	}
+	return true
+}
+
+func (p *EndTransaction) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("EndTransaction(%+v)", *p)
+}
+
+// Aborts a transaction that has outlasted its timeout, if it is still open, and raises the epoch.
+//
+// Attributes:
+//   - Name
+//   - Number
+type ExpireTransaction struct {
+	Name   string `thrift:"name,1" db:"name" json:"name"`
+	Number int64  `thrift:"number,2" db:"number" json:"number"`
+}
+
+func NewExpireTransaction() *ExpireTransaction {
+	return &ExpireTransaction{}
+}
+
+func (p *ExpireTransaction) GetName() string {
+	return p.Name
+}
+
+func (p *ExpireTransaction) GetNumber() int64 {
+	return p.Number
+}
+func (p *ExpireTransaction) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *ExpireTransaction) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Name = v
+	}
+	return nil
+}
+
+func (p *ExpireTransaction) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Number = v
+	}
+	return nil
+}
+
+func (p *ExpireTransaction) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "ExpireTransaction"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *ExpireTransaction) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "name", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:name: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Name)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.name (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:name: ", p), err)
+	}
+	return err
+}
+
+func (p *ExpireTransaction) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "number", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:number: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Number)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.number (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:number: ", p), err)
+	}
+	return err
+}
+
+func (p *ExpireTransaction) Equals(other *ExpireTransaction) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Name != other.Name {
+		return false
+	}
+	if p.Number != other.Number {
+		return false
+	}
+	return true
+}
+
+func (p *ExpireTransaction) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("ExpireTransaction(%+v)", *p)
+}
+
+// Removes a partition's participants in some transactions that have ended. Their markers have been stored.
+//
+// Attributes:
+//   - Claim
+//   - Numbers
+type RemoveParticipants struct {
+	Claim   *Claim  `thrift:"claim,1" db:"claim" json:"claim"`
+	Numbers []int64 `thrift:"numbers,2" db:"numbers" json:"numbers"`
+}
+
+func NewRemoveParticipants() *RemoveParticipants {
+	return &RemoveParticipants{}
+}
+
+var RemoveParticipants_Claim_DEFAULT *Claim
+
+func (p *RemoveParticipants) GetClaim() *Claim {
+	if !p.IsSetClaim() {
+		return RemoveParticipants_Claim_DEFAULT
+	}
+	return p.Claim
+}
+
+func (p *RemoveParticipants) GetNumbers() []int64 {
+	return p.Numbers
+}
+func (p *RemoveParticipants) IsSetClaim() bool {
+	return p.Claim != nil
+}
+
+func (p *RemoveParticipants) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *RemoveParticipants) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Claim = &Claim{}
+	if err := p.Claim.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Claim), err)
+	}
+	return nil
+}
+
+func (p *RemoveParticipants) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]int64, 0, size)
+	p.Numbers = tSlice
+	for i := 0; i < size; i++ {
+		var _elem80 int64
+		if v, err := iprot.ReadI64(ctx); err != nil {
+			return thrift.PrependError("error reading field 0: ", err)
+		} else {
+			_elem80 = v
+		}
+		p.Numbers = append(p.Numbers, _elem80)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *RemoveParticipants) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "RemoveParticipants"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *RemoveParticipants) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "claim", thrift.STRUCT, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:claim: ", p), err)
+	}
+	if err := p.Claim.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Claim), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:claim: ", p), err)
+	}
+	return err
+}
+
+func (p *RemoveParticipants) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "numbers", thrift.LIST, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:numbers: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.I64, len(p.Numbers)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Numbers {
+		if err := oprot.WriteI64(ctx, int64(v)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T. (0) field write error: ", p), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:numbers: ", p), err)
+	}
+	return err
+}
+
+func (p *RemoveParticipants) Equals(other *RemoveParticipants) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if !p.Claim.Equals(other.Claim) {
+		return false
+	}
+	if len(p.Numbers) != len(other.Numbers) {
+		return false
+	}
+	for i, _tgt := range p.Numbers {
+		_src81 := other.Numbers[i]
+		if _tgt != _src81 {
+			return false
+		}
+	}
+	return true
+}
+
+func (p *RemoveParticipants) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("RemoveParticipants(%+v)", *p)
 }
 
 // Makes a token, unless the same one is there. The id given is ignored.
@@ -16786,15 +25740,17 @@ func (p *SeedAdmin) String() string {
 	return fmt.Sprintf("SeedAdmin(%+v)", *p)
 }
 
-// Makes a queue that begins at its topic's start, and its dead-letter topic unless
-// there is one of that name. Result: the queue's id.
+// Makes a queue, and its dead-letter topic unless there is one of that name. Result: the queue's id.
 //
 // Attributes:
 //   - Queue
 //   - DeadLetter
+//   - Starts: Where the queue begins, by partition. In any other it begins at the start.
 type CreateQueue struct {
 	Queue      *Queue `thrift:"queue,1" db:"queue" json:"queue"`
 	DeadLetter *Topic `thrift:"dead_letter,2" db:"dead_letter" json:"dead_letter"`
+	// unused fields # 3 to 199
+	Starts []int64 `thrift:"starts,200" db:"starts" json:"starts"`
 }
 
 func NewCreateQueue() *CreateQueue {
@@ -16817,6 +25773,10 @@ func (p *CreateQueue) GetDeadLetter() *Topic {
 		return CreateQueue_DeadLetter_DEFAULT
 	}
 	return p.DeadLetter
+}
+
+func (p *CreateQueue) GetStarts() []int64 {
+	return p.Starts
 }
 func (p *CreateQueue) IsSetQueue() bool {
 	return p.Queue != nil
@@ -16860,6 +25820,16 @@ func (p *CreateQueue) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 200:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField200(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -16891,6 +25861,28 @@ func (p *CreateQueue) ReadField2(ctx context.Context, iprot thrift.TProtocol) er
 	return nil
 }
 
+func (p *CreateQueue) ReadField200(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]int64, 0, size)
+	p.Starts = tSlice
+	for i := 0; i < size; i++ {
+		var _elem82 int64
+		if v, err := iprot.ReadI64(ctx); err != nil {
+			return thrift.PrependError("error reading field 0: ", err)
+		} else {
+			_elem82 = v
+		}
+		p.Starts = append(p.Starts, _elem82)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
 func (p *CreateQueue) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "CreateQueue"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -16900,6 +25892,9 @@ func (p *CreateQueue) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField200(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -16938,6 +25933,27 @@ func (p *CreateQueue) writeField2(ctx context.Context, oprot thrift.TProtocol) (
 	return err
 }
 
+func (p *CreateQueue) writeField200(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "starts", thrift.LIST, 200); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 200:starts: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.I64, len(p.Starts)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Starts {
+		if err := oprot.WriteI64(ctx, int64(v)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T. (0) field write error: ", p), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 200:starts: ", p), err)
+	}
+	return err
+}
+
 func (p *CreateQueue) Equals(other *CreateQueue) bool {
 	if p == other {
 		return true
@@ -16950,6 +25966,15 @@ func (p *CreateQueue) Equals(other *CreateQueue) bool {
 	if !p.DeadLetter.Equals(other.DeadLetter) {
 		return false
 	}
+	if len(p.Starts) != len(other.Starts) {
+		return false
+	}
+	for i, _tgt := range p.Starts {
+		_src83 := other.Starts[i]
+		if _tgt != _src83 {
+			return false
+		}
+	}
 	return true
 }
 
@@ -16958,6 +25983,890 @@ func (p *CreateQueue) String() string {
 		return "<nil>"
 	}
 	return fmt.Sprintf("CreateQueue(%+v)", *p)
+}
+
+// Changes those of a queue's settings that are set.
+//
+// Attributes:
+//   - Queue
+//   - LeaseMs
+//   - MaxAttempts
+//   - BackoffMs
+//   - MaxBackoffMs
+//   - JobTimeoutMs
+//   - Paused
+type AlterQueue struct {
+	Queue        int64  `thrift:"queue,1" db:"queue" json:"queue"`
+	LeaseMs      *int64 `thrift:"lease_ms,2" db:"lease_ms" json:"lease_ms,omitempty"`
+	MaxAttempts  *int32 `thrift:"max_attempts,3" db:"max_attempts" json:"max_attempts,omitempty"`
+	BackoffMs    *int64 `thrift:"backoff_ms,4" db:"backoff_ms" json:"backoff_ms,omitempty"`
+	MaxBackoffMs *int64 `thrift:"max_backoff_ms,5" db:"max_backoff_ms" json:"max_backoff_ms,omitempty"`
+	JobTimeoutMs *int64 `thrift:"job_timeout_ms,6" db:"job_timeout_ms" json:"job_timeout_ms,omitempty"`
+	Paused       *bool  `thrift:"paused,7" db:"paused" json:"paused,omitempty"`
+}
+
+func NewAlterQueue() *AlterQueue {
+	return &AlterQueue{}
+}
+
+func (p *AlterQueue) GetQueue() int64 {
+	return p.Queue
+}
+
+var AlterQueue_LeaseMs_DEFAULT int64
+
+func (p *AlterQueue) GetLeaseMs() int64 {
+	if !p.IsSetLeaseMs() {
+		return AlterQueue_LeaseMs_DEFAULT
+	}
+	return *p.LeaseMs
+}
+
+var AlterQueue_MaxAttempts_DEFAULT int32
+
+func (p *AlterQueue) GetMaxAttempts() int32 {
+	if !p.IsSetMaxAttempts() {
+		return AlterQueue_MaxAttempts_DEFAULT
+	}
+	return *p.MaxAttempts
+}
+
+var AlterQueue_BackoffMs_DEFAULT int64
+
+func (p *AlterQueue) GetBackoffMs() int64 {
+	if !p.IsSetBackoffMs() {
+		return AlterQueue_BackoffMs_DEFAULT
+	}
+	return *p.BackoffMs
+}
+
+var AlterQueue_MaxBackoffMs_DEFAULT int64
+
+func (p *AlterQueue) GetMaxBackoffMs() int64 {
+	if !p.IsSetMaxBackoffMs() {
+		return AlterQueue_MaxBackoffMs_DEFAULT
+	}
+	return *p.MaxBackoffMs
+}
+
+var AlterQueue_JobTimeoutMs_DEFAULT int64
+
+func (p *AlterQueue) GetJobTimeoutMs() int64 {
+	if !p.IsSetJobTimeoutMs() {
+		return AlterQueue_JobTimeoutMs_DEFAULT
+	}
+	return *p.JobTimeoutMs
+}
+
+var AlterQueue_Paused_DEFAULT bool
+
+func (p *AlterQueue) GetPaused() bool {
+	if !p.IsSetPaused() {
+		return AlterQueue_Paused_DEFAULT
+	}
+	return *p.Paused
+}
+func (p *AlterQueue) IsSetLeaseMs() bool {
+	return p.LeaseMs != nil
+}
+
+func (p *AlterQueue) IsSetMaxAttempts() bool {
+	return p.MaxAttempts != nil
+}
+
+func (p *AlterQueue) IsSetBackoffMs() bool {
+	return p.BackoffMs != nil
+}
+
+func (p *AlterQueue) IsSetMaxBackoffMs() bool {
+	return p.MaxBackoffMs != nil
+}
+
+func (p *AlterQueue) IsSetJobTimeoutMs() bool {
+	return p.JobTimeoutMs != nil
+}
+
+func (p *AlterQueue) IsSetPaused() bool {
+	return p.Paused != nil
+}
+
+func (p *AlterQueue) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 5:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField5(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 6:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField6(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 7:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField7(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AlterQueue) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Queue = v
+	}
+	return nil
+}
+
+func (p *AlterQueue) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.LeaseMs = &v
+	}
+	return nil
+}
+
+func (p *AlterQueue) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.MaxAttempts = &v
+	}
+	return nil
+}
+
+func (p *AlterQueue) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 4: ", err)
+	} else {
+		p.BackoffMs = &v
+	}
+	return nil
+}
+
+func (p *AlterQueue) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 5: ", err)
+	} else {
+		p.MaxBackoffMs = &v
+	}
+	return nil
+}
+
+func (p *AlterQueue) ReadField6(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 6: ", err)
+	} else {
+		p.JobTimeoutMs = &v
+	}
+	return nil
+}
+
+func (p *AlterQueue) ReadField7(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 7: ", err)
+	} else {
+		p.Paused = &v
+	}
+	return nil
+}
+
+func (p *AlterQueue) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "AlterQueue"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField6(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField7(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AlterQueue) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "queue", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:queue: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Queue)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.queue (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:queue: ", p), err)
+	}
+	return err
+}
+
+func (p *AlterQueue) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetLeaseMs() {
+		if err := oprot.WriteFieldBegin(ctx, "lease_ms", thrift.I64, 2); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:lease_ms: ", p), err)
+		}
+		if err := oprot.WriteI64(ctx, int64(*p.LeaseMs)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.lease_ms (2) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 2:lease_ms: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AlterQueue) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetMaxAttempts() {
+		if err := oprot.WriteFieldBegin(ctx, "max_attempts", thrift.I32, 3); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:max_attempts: ", p), err)
+		}
+		if err := oprot.WriteI32(ctx, int32(*p.MaxAttempts)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.max_attempts (3) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 3:max_attempts: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AlterQueue) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetBackoffMs() {
+		if err := oprot.WriteFieldBegin(ctx, "backoff_ms", thrift.I64, 4); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:backoff_ms: ", p), err)
+		}
+		if err := oprot.WriteI64(ctx, int64(*p.BackoffMs)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.backoff_ms (4) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 4:backoff_ms: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AlterQueue) writeField5(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetMaxBackoffMs() {
+		if err := oprot.WriteFieldBegin(ctx, "max_backoff_ms", thrift.I64, 5); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:max_backoff_ms: ", p), err)
+		}
+		if err := oprot.WriteI64(ctx, int64(*p.MaxBackoffMs)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.max_backoff_ms (5) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 5:max_backoff_ms: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AlterQueue) writeField6(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetJobTimeoutMs() {
+		if err := oprot.WriteFieldBegin(ctx, "job_timeout_ms", thrift.I64, 6); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 6:job_timeout_ms: ", p), err)
+		}
+		if err := oprot.WriteI64(ctx, int64(*p.JobTimeoutMs)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.job_timeout_ms (6) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 6:job_timeout_ms: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AlterQueue) writeField7(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetPaused() {
+		if err := oprot.WriteFieldBegin(ctx, "paused", thrift.BOOL, 7); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 7:paused: ", p), err)
+		}
+		if err := oprot.WriteBool(ctx, bool(*p.Paused)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.paused (7) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 7:paused: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AlterQueue) Equals(other *AlterQueue) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Queue != other.Queue {
+		return false
+	}
+	if p.LeaseMs != other.LeaseMs {
+		if p.LeaseMs == nil || other.LeaseMs == nil {
+			return false
+		}
+		if (*p.LeaseMs) != (*other.LeaseMs) {
+			return false
+		}
+	}
+	if p.MaxAttempts != other.MaxAttempts {
+		if p.MaxAttempts == nil || other.MaxAttempts == nil {
+			return false
+		}
+		if (*p.MaxAttempts) != (*other.MaxAttempts) {
+			return false
+		}
+	}
+	if p.BackoffMs != other.BackoffMs {
+		if p.BackoffMs == nil || other.BackoffMs == nil {
+			return false
+		}
+		if (*p.BackoffMs) != (*other.BackoffMs) {
+			return false
+		}
+	}
+	if p.MaxBackoffMs != other.MaxBackoffMs {
+		if p.MaxBackoffMs == nil || other.MaxBackoffMs == nil {
+			return false
+		}
+		if (*p.MaxBackoffMs) != (*other.MaxBackoffMs) {
+			return false
+		}
+	}
+	if p.JobTimeoutMs != other.JobTimeoutMs {
+		if p.JobTimeoutMs == nil || other.JobTimeoutMs == nil {
+			return false
+		}
+		if (*p.JobTimeoutMs) != (*other.JobTimeoutMs) {
+			return false
+		}
+	}
+	if p.Paused != other.Paused {
+		if p.Paused == nil || other.Paused == nil {
+			return false
+		}
+		if (*p.Paused) != (*other.Paused) {
+			return false
+		}
+	}
+	return true
+}
+
+func (p *AlterQueue) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AlterQueue(%+v)", *p)
+}
+
+// Makes done a queue's messages below an offset in each partition, and its redriven letters.
+//
+// Attributes:
+//   - Queue
+//   - Ends
+type PurgeQueue struct {
+	Queue int64   `thrift:"queue,1" db:"queue" json:"queue"`
+	Ends  []int64 `thrift:"ends,2" db:"ends" json:"ends"`
+}
+
+func NewPurgeQueue() *PurgeQueue {
+	return &PurgeQueue{}
+}
+
+func (p *PurgeQueue) GetQueue() int64 {
+	return p.Queue
+}
+
+func (p *PurgeQueue) GetEnds() []int64 {
+	return p.Ends
+}
+func (p *PurgeQueue) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *PurgeQueue) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Queue = v
+	}
+	return nil
+}
+
+func (p *PurgeQueue) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]int64, 0, size)
+	p.Ends = tSlice
+	for i := 0; i < size; i++ {
+		var _elem84 int64
+		if v, err := iprot.ReadI64(ctx); err != nil {
+			return thrift.PrependError("error reading field 0: ", err)
+		} else {
+			_elem84 = v
+		}
+		p.Ends = append(p.Ends, _elem84)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *PurgeQueue) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "PurgeQueue"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *PurgeQueue) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "queue", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:queue: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Queue)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.queue (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:queue: ", p), err)
+	}
+	return err
+}
+
+func (p *PurgeQueue) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "ends", thrift.LIST, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:ends: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.I64, len(p.Ends)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Ends {
+		if err := oprot.WriteI64(ctx, int64(v)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T. (0) field write error: ", p), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:ends: ", p), err)
+	}
+	return err
+}
+
+func (p *PurgeQueue) Equals(other *PurgeQueue) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Queue != other.Queue {
+		return false
+	}
+	if len(p.Ends) != len(other.Ends) {
+		return false
+	}
+	for i, _tgt := range p.Ends {
+		_src85 := other.Ends[i]
+		if _tgt != _src85 {
+			return false
+		}
+	}
+	return true
+}
+
+func (p *PurgeQueue) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("PurgeQueue(%+v)", *p)
+}
+
+// Changes some jobs of a queue. It is refused as stale if one has moved on to a state that the action is not for.
+//
+// Attributes:
+//   - Queue
+//   - Action
+//   - Jobs
+type ChangeJobs struct {
+	Queue  int64       `thrift:"queue,1" db:"queue" json:"queue"`
+	Action JobAction   `thrift:"action,2" db:"action" json:"action"`
+	Jobs   []*JobPlace `thrift:"jobs,3" db:"jobs" json:"jobs"`
+}
+
+func NewChangeJobs() *ChangeJobs {
+	return &ChangeJobs{}
+}
+
+func (p *ChangeJobs) GetQueue() int64 {
+	return p.Queue
+}
+
+func (p *ChangeJobs) GetAction() JobAction {
+	return p.Action
+}
+
+func (p *ChangeJobs) GetJobs() []*JobPlace {
+	return p.Jobs
+}
+func (p *ChangeJobs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *ChangeJobs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Queue = v
+	}
+	return nil
+}
+
+func (p *ChangeJobs) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		temp := JobAction(v)
+		p.Action = temp
+	}
+	return nil
+}
+
+func (p *ChangeJobs) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*JobPlace, 0, size)
+	p.Jobs = tSlice
+	for i := 0; i < size; i++ {
+		_elem86 := &JobPlace{}
+		if err := _elem86.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem86), err)
+		}
+		p.Jobs = append(p.Jobs, _elem86)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *ChangeJobs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "ChangeJobs"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *ChangeJobs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "queue", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:queue: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Queue)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.queue (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:queue: ", p), err)
+	}
+	return err
+}
+
+func (p *ChangeJobs) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "action", thrift.I32, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:action: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Action)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.action (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:action: ", p), err)
+	}
+	return err
+}
+
+func (p *ChangeJobs) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "jobs", thrift.LIST, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:jobs: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Jobs)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Jobs {
+		if err := v.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:jobs: ", p), err)
+	}
+	return err
+}
+
+func (p *ChangeJobs) Equals(other *ChangeJobs) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Queue != other.Queue {
+		return false
+	}
+	if p.Action != other.Action {
+		return false
+	}
+	if len(p.Jobs) != len(other.Jobs) {
+		return false
+	}
+	for i, _tgt := range p.Jobs {
+		_src87 := other.Jobs[i]
+		if !_tgt.Equals(_src87) {
+			return false
+		}
+	}
+	return true
+}
+
+func (p *ChangeJobs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("ChangeJobs(%+v)", *p)
 }
 
 // Removes a queue, if it is there.
@@ -17286,6 +27195,8 @@ func (p *Redrive) String() string {
 //   - Skipped: How many of the offsets that are done were gaps.
 //   - LettersChecked: Raises the queue's `letters_checked`.
 //   - Receipts: The answers that caused the changes, as in QueueReceipts.
+//   - Revision: The queue's revision when the coordinator started. The command is refused as stale if that has passed.
+//   - Discarded: Those of the queue's `discarded` that the changes have dropped.
 type AdvanceQueue struct {
 	Claim    *Claim         `thrift:"claim,1" db:"claim" json:"claim"`
 	Queue    int64          `thrift:"queue,2" db:"queue" json:"queue"`
@@ -17293,8 +27204,10 @@ type AdvanceQueue struct {
 	Changes  []*QueueCursor `thrift:"changes,4" db:"changes" json:"changes"`
 	Skipped  int64          `thrift:"skipped,5" db:"skipped" json:"skipped"`
 	// unused fields # 6 to 199
-	LettersChecked int64  `thrift:"letters_checked,200" db:"letters_checked" json:"letters_checked"`
-	Receipts       []byte `thrift:"receipts,201" db:"receipts" json:"receipts"`
+	LettersChecked int64       `thrift:"letters_checked,200" db:"letters_checked" json:"letters_checked"`
+	Receipts       []byte      `thrift:"receipts,201" db:"receipts" json:"receipts"`
+	Revision       int64       `thrift:"revision,202" db:"revision" json:"revision"`
+	Discarded      []*JobPlace `thrift:"discarded,203" db:"discarded" json:"discarded"`
 }
 
 func NewAdvanceQueue() *AdvanceQueue {
@@ -17333,8 +27246,22 @@ func (p *AdvanceQueue) GetLettersChecked() int64 {
 func (p *AdvanceQueue) GetReceipts() []byte {
 	return p.Receipts
 }
+
+var AdvanceQueue_Revision_DEFAULT int64 = 0
+
+func (p *AdvanceQueue) GetRevision() int64 {
+	return p.Revision
+}
+
+func (p *AdvanceQueue) GetDiscarded() []*JobPlace {
+	return p.Discarded
+}
 func (p *AdvanceQueue) IsSetClaim() bool {
 	return p.Claim != nil
+}
+
+func (p *AdvanceQueue) IsSetRevision() bool {
+	return p.Revision != AdvanceQueue_Revision_DEFAULT
 }
 
 func (p *AdvanceQueue) Read(ctx context.Context, iprot thrift.TProtocol) error {
@@ -17421,6 +27348,26 @@ func (p *AdvanceQueue) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 202:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField202(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 203:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField203(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -17470,11 +27417,11 @@ func (p *AdvanceQueue) ReadField4(ctx context.Context, iprot thrift.TProtocol) e
 	tSlice := make([]*QueueCursor, 0, size)
 	p.Changes = tSlice
 	for i := 0; i < size; i++ {
-		_elem48 := &QueueCursor{}
-		if err := _elem48.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem48), err)
+		_elem88 := &QueueCursor{}
+		if err := _elem88.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem88), err)
 		}
-		p.Changes = append(p.Changes, _elem48)
+		p.Changes = append(p.Changes, _elem88)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -17509,6 +27456,35 @@ func (p *AdvanceQueue) ReadField201(ctx context.Context, iprot thrift.TProtocol)
 	return nil
 }
 
+func (p *AdvanceQueue) ReadField202(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 202: ", err)
+	} else {
+		p.Revision = v
+	}
+	return nil
+}
+
+func (p *AdvanceQueue) ReadField203(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*JobPlace, 0, size)
+	p.Discarded = tSlice
+	for i := 0; i < size; i++ {
+		_elem89 := &JobPlace{}
+		if err := _elem89.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem89), err)
+		}
+		p.Discarded = append(p.Discarded, _elem89)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
 func (p *AdvanceQueue) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "AdvanceQueue"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -17533,6 +27509,12 @@ func (p *AdvanceQueue) Write(ctx context.Context, oprot thrift.TProtocol) error 
 			return err
 		}
 		if err := p.writeField201(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField202(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField203(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -17644,6 +27626,42 @@ func (p *AdvanceQueue) writeField201(ctx context.Context, oprot thrift.TProtocol
 	return err
 }
 
+func (p *AdvanceQueue) writeField202(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetRevision() {
+		if err := oprot.WriteFieldBegin(ctx, "revision", thrift.I64, 202); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 202:revision: ", p), err)
+		}
+		if err := oprot.WriteI64(ctx, int64(p.Revision)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.revision (202) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 202:revision: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AdvanceQueue) writeField203(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "discarded", thrift.LIST, 203); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 203:discarded: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Discarded)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Discarded {
+		if err := v.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 203:discarded: ", p), err)
+	}
+	return err
+}
+
 func (p *AdvanceQueue) Equals(other *AdvanceQueue) bool {
 	if p == other {
 		return true
@@ -17663,8 +27681,8 @@ func (p *AdvanceQueue) Equals(other *AdvanceQueue) bool {
 		return false
 	}
 	for i, _tgt := range p.Changes {
-		_src49 := other.Changes[i]
-		if !_tgt.Equals(_src49) {
+		_src90 := other.Changes[i]
+		if !_tgt.Equals(_src90) {
 			return false
 		}
 	}
@@ -17676,6 +27694,18 @@ func (p *AdvanceQueue) Equals(other *AdvanceQueue) bool {
 	}
 	if bytes.Compare(p.Receipts, other.Receipts) != 0 {
 		return false
+	}
+	if p.Revision != other.Revision {
+		return false
+	}
+	if len(p.Discarded) != len(other.Discarded) {
+		return false
+	}
+	for i, _tgt := range p.Discarded {
+		_src91 := other.Discarded[i]
+		if !_tgt.Equals(_src91) {
+			return false
+		}
 	}
 	return true
 }
@@ -18211,11 +28241,11 @@ func (p *RemoveTombstones) ReadField1(ctx context.Context, iprot thrift.TProtoco
 	tSlice := make([]*Tombstone, 0, size)
 	p.Tombstones = tSlice
 	for i := 0; i < size; i++ {
-		_elem50 := &Tombstone{}
-		if err := _elem50.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem50), err)
+		_elem92 := &Tombstone{}
+		if err := _elem92.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem92), err)
 		}
-		p.Tombstones = append(p.Tombstones, _elem50)
+		p.Tombstones = append(p.Tombstones, _elem92)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -18272,8 +28302,8 @@ func (p *RemoveTombstones) Equals(other *RemoveTombstones) bool {
 		return false
 	}
 	for i, _tgt := range p.Tombstones {
-		_src51 := other.Tombstones[i]
-		if !_tgt.Equals(_src51) {
+		_src93 := other.Tombstones[i]
+		if !_tgt.Equals(_src93) {
 			return false
 		}
 	}
@@ -19666,11 +29696,11 @@ func (p *DeclareLost) ReadField3(ctx context.Context, iprot thrift.TProtocol) er
 	tSlice := make([]*Copy, 0, size)
 	p.Copies = tSlice
 	for i := 0; i < size; i++ {
-		_elem52 := &Copy{}
-		if err := _elem52.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem52), err)
+		_elem94 := &Copy{}
+		if err := _elem94.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem94), err)
 		}
-		p.Copies = append(p.Copies, _elem52)
+		p.Copies = append(p.Copies, _elem94)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -19765,8 +29795,8 @@ func (p *DeclareLost) Equals(other *DeclareLost) bool {
 		return false
 	}
 	for i, _tgt := range p.Copies {
-		_src53 := other.Copies[i]
-		if !_tgt.Equals(_src53) {
+		_src95 := other.Copies[i]
+		if !_tgt.Equals(_src95) {
 			return false
 		}
 	}
@@ -20462,7 +30492,22 @@ func (p *Call) String() string {
 //   - AssignGroup
 //   - RaiseFormat: This command ends format 1, so it is numbered as one of that format's. No node that lacks it is sent it.
 //   - DeleteCursors: Removes a group's cursors in a topic, unless a member subscribes to it.
+//   - StoreGeneration
+//   - CommitOffsets
+//   - AlterQueue
+//   - PurgeQueue
+//   - ChangeJobs
+//   - ReplaceLedgers
+//   - EndCompaction
+//   - Truncate: Raises partitions' starts.
+//   - WantCompaction: Asks the owners to compact now.
 //   - Call
+//   - AdoptLedger
+//   - InitTransactor
+//   - AddToTransaction
+//   - EndTransaction
+//   - RemoveParticipants
+//   - ExpireTransaction: Only the controller gives this.
 type Command struct {
 	CreateTopic    *CreateTopic    `thrift:"create_topic,1" db:"create_topic" json:"create_topic,omitempty"`
 	DeleteTopic    *DeleteTopic    `thrift:"delete_topic,2" db:"delete_topic" json:"delete_topic,omitempty"`
@@ -20509,9 +30554,24 @@ type Command struct {
 	AssignGroup      *AssignGroup      `thrift:"assign_group,116" db:"assign_group" json:"assign_group,omitempty"`
 	RaiseFormat      *RaiseFormat      `thrift:"raise_format,117" db:"raise_format" json:"raise_format,omitempty"`
 	// unused fields # 118 to 199
-	DeleteCursors *TopicCursors `thrift:"delete_cursors,200" db:"delete_cursors" json:"delete_cursors,omitempty"`
-	// unused fields # 201 to 209
-	Call *Call `thrift:"call,210" db:"call" json:"call,omitempty"`
+	DeleteCursors   *TopicCursors    `thrift:"delete_cursors,200" db:"delete_cursors" json:"delete_cursors,omitempty"`
+	StoreGeneration *StoreGeneration `thrift:"store_generation,201" db:"store_generation" json:"store_generation,omitempty"`
+	CommitOffsets   *CommitOffsets   `thrift:"commit_offsets,202" db:"commit_offsets" json:"commit_offsets,omitempty"`
+	AlterQueue      *AlterQueue      `thrift:"alter_queue,203" db:"alter_queue" json:"alter_queue,omitempty"`
+	PurgeQueue      *PurgeQueue      `thrift:"purge_queue,204" db:"purge_queue" json:"purge_queue,omitempty"`
+	ChangeJobs      *ChangeJobs      `thrift:"change_jobs,205" db:"change_jobs" json:"change_jobs,omitempty"`
+	ReplaceLedgers  *ReplaceLedgers  `thrift:"replace_ledgers,206" db:"replace_ledgers" json:"replace_ledgers,omitempty"`
+	EndCompaction   *EndCompaction   `thrift:"end_compaction,207" db:"end_compaction" json:"end_compaction,omitempty"`
+	Truncate        *TopicOffsets    `thrift:"truncate,208" db:"truncate" json:"truncate,omitempty"`
+	WantCompaction  *TopicOffsets    `thrift:"want_compaction,209" db:"want_compaction" json:"want_compaction,omitempty"`
+	Call            *Call            `thrift:"call,210" db:"call" json:"call,omitempty"`
+	AdoptLedger     *AdoptLedger     `thrift:"adopt_ledger,211" db:"adopt_ledger" json:"adopt_ledger,omitempty"`
+	// unused fields # 212 to 219
+	InitTransactor     *InitTransactor     `thrift:"init_transactor,220" db:"init_transactor" json:"init_transactor,omitempty"`
+	AddToTransaction   *AddToTransaction   `thrift:"add_to_transaction,221" db:"add_to_transaction" json:"add_to_transaction,omitempty"`
+	EndTransaction     *EndTransaction     `thrift:"end_transaction,222" db:"end_transaction" json:"end_transaction,omitempty"`
+	RemoveParticipants *RemoveParticipants `thrift:"remove_participants,223" db:"remove_participants" json:"remove_participants,omitempty"`
+	ExpireTransaction  *ExpireTransaction  `thrift:"expire_transaction,224" db:"expire_transaction" json:"expire_transaction,omitempty"`
 }
 
 func NewCommand() *Command {
@@ -20914,6 +30974,87 @@ func (p *Command) GetDeleteCursors() *TopicCursors {
 	return p.DeleteCursors
 }
 
+var Command_StoreGeneration_DEFAULT *StoreGeneration
+
+func (p *Command) GetStoreGeneration() *StoreGeneration {
+	if !p.IsSetStoreGeneration() {
+		return Command_StoreGeneration_DEFAULT
+	}
+	return p.StoreGeneration
+}
+
+var Command_CommitOffsets_DEFAULT *CommitOffsets
+
+func (p *Command) GetCommitOffsets() *CommitOffsets {
+	if !p.IsSetCommitOffsets() {
+		return Command_CommitOffsets_DEFAULT
+	}
+	return p.CommitOffsets
+}
+
+var Command_AlterQueue_DEFAULT *AlterQueue
+
+func (p *Command) GetAlterQueue() *AlterQueue {
+	if !p.IsSetAlterQueue() {
+		return Command_AlterQueue_DEFAULT
+	}
+	return p.AlterQueue
+}
+
+var Command_PurgeQueue_DEFAULT *PurgeQueue
+
+func (p *Command) GetPurgeQueue() *PurgeQueue {
+	if !p.IsSetPurgeQueue() {
+		return Command_PurgeQueue_DEFAULT
+	}
+	return p.PurgeQueue
+}
+
+var Command_ChangeJobs_DEFAULT *ChangeJobs
+
+func (p *Command) GetChangeJobs() *ChangeJobs {
+	if !p.IsSetChangeJobs() {
+		return Command_ChangeJobs_DEFAULT
+	}
+	return p.ChangeJobs
+}
+
+var Command_ReplaceLedgers_DEFAULT *ReplaceLedgers
+
+func (p *Command) GetReplaceLedgers() *ReplaceLedgers {
+	if !p.IsSetReplaceLedgers() {
+		return Command_ReplaceLedgers_DEFAULT
+	}
+	return p.ReplaceLedgers
+}
+
+var Command_EndCompaction_DEFAULT *EndCompaction
+
+func (p *Command) GetEndCompaction() *EndCompaction {
+	if !p.IsSetEndCompaction() {
+		return Command_EndCompaction_DEFAULT
+	}
+	return p.EndCompaction
+}
+
+var Command_Truncate_DEFAULT *TopicOffsets
+
+func (p *Command) GetTruncate() *TopicOffsets {
+	if !p.IsSetTruncate() {
+		return Command_Truncate_DEFAULT
+	}
+	return p.Truncate
+}
+
+var Command_WantCompaction_DEFAULT *TopicOffsets
+
+func (p *Command) GetWantCompaction() *TopicOffsets {
+	if !p.IsSetWantCompaction() {
+		return Command_WantCompaction_DEFAULT
+	}
+	return p.WantCompaction
+}
+
 var Command_Call_DEFAULT *Call
 
 func (p *Command) GetCall() *Call {
@@ -20921,6 +31062,60 @@ func (p *Command) GetCall() *Call {
 		return Command_Call_DEFAULT
 	}
 	return p.Call
+}
+
+var Command_AdoptLedger_DEFAULT *AdoptLedger
+
+func (p *Command) GetAdoptLedger() *AdoptLedger {
+	if !p.IsSetAdoptLedger() {
+		return Command_AdoptLedger_DEFAULT
+	}
+	return p.AdoptLedger
+}
+
+var Command_InitTransactor_DEFAULT *InitTransactor
+
+func (p *Command) GetInitTransactor() *InitTransactor {
+	if !p.IsSetInitTransactor() {
+		return Command_InitTransactor_DEFAULT
+	}
+	return p.InitTransactor
+}
+
+var Command_AddToTransaction_DEFAULT *AddToTransaction
+
+func (p *Command) GetAddToTransaction() *AddToTransaction {
+	if !p.IsSetAddToTransaction() {
+		return Command_AddToTransaction_DEFAULT
+	}
+	return p.AddToTransaction
+}
+
+var Command_EndTransaction_DEFAULT *EndTransaction
+
+func (p *Command) GetEndTransaction() *EndTransaction {
+	if !p.IsSetEndTransaction() {
+		return Command_EndTransaction_DEFAULT
+	}
+	return p.EndTransaction
+}
+
+var Command_RemoveParticipants_DEFAULT *RemoveParticipants
+
+func (p *Command) GetRemoveParticipants() *RemoveParticipants {
+	if !p.IsSetRemoveParticipants() {
+		return Command_RemoveParticipants_DEFAULT
+	}
+	return p.RemoveParticipants
+}
+
+var Command_ExpireTransaction_DEFAULT *ExpireTransaction
+
+func (p *Command) GetExpireTransaction() *ExpireTransaction {
+	if !p.IsSetExpireTransaction() {
+		return Command_ExpireTransaction_DEFAULT
+	}
+	return p.ExpireTransaction
 }
 func (p *Command) CountSetFieldsCommand() int {
 	count := 0
@@ -21056,7 +31251,52 @@ func (p *Command) CountSetFieldsCommand() int {
 	if p.IsSetDeleteCursors() {
 		count++
 	}
+	if p.IsSetStoreGeneration() {
+		count++
+	}
+	if p.IsSetCommitOffsets() {
+		count++
+	}
+	if p.IsSetAlterQueue() {
+		count++
+	}
+	if p.IsSetPurgeQueue() {
+		count++
+	}
+	if p.IsSetChangeJobs() {
+		count++
+	}
+	if p.IsSetReplaceLedgers() {
+		count++
+	}
+	if p.IsSetEndCompaction() {
+		count++
+	}
+	if p.IsSetTruncate() {
+		count++
+	}
+	if p.IsSetWantCompaction() {
+		count++
+	}
 	if p.IsSetCall() {
+		count++
+	}
+	if p.IsSetAdoptLedger() {
+		count++
+	}
+	if p.IsSetInitTransactor() {
+		count++
+	}
+	if p.IsSetAddToTransaction() {
+		count++
+	}
+	if p.IsSetEndTransaction() {
+		count++
+	}
+	if p.IsSetRemoveParticipants() {
+		count++
+	}
+	if p.IsSetExpireTransaction() {
 		count++
 	}
 	return count
@@ -21239,8 +31479,68 @@ func (p *Command) IsSetDeleteCursors() bool {
 	return p.DeleteCursors != nil
 }
 
+func (p *Command) IsSetStoreGeneration() bool {
+	return p.StoreGeneration != nil
+}
+
+func (p *Command) IsSetCommitOffsets() bool {
+	return p.CommitOffsets != nil
+}
+
+func (p *Command) IsSetAlterQueue() bool {
+	return p.AlterQueue != nil
+}
+
+func (p *Command) IsSetPurgeQueue() bool {
+	return p.PurgeQueue != nil
+}
+
+func (p *Command) IsSetChangeJobs() bool {
+	return p.ChangeJobs != nil
+}
+
+func (p *Command) IsSetReplaceLedgers() bool {
+	return p.ReplaceLedgers != nil
+}
+
+func (p *Command) IsSetEndCompaction() bool {
+	return p.EndCompaction != nil
+}
+
+func (p *Command) IsSetTruncate() bool {
+	return p.Truncate != nil
+}
+
+func (p *Command) IsSetWantCompaction() bool {
+	return p.WantCompaction != nil
+}
+
 func (p *Command) IsSetCall() bool {
 	return p.Call != nil
+}
+
+func (p *Command) IsSetAdoptLedger() bool {
+	return p.AdoptLedger != nil
+}
+
+func (p *Command) IsSetInitTransactor() bool {
+	return p.InitTransactor != nil
+}
+
+func (p *Command) IsSetAddToTransaction() bool {
+	return p.AddToTransaction != nil
+}
+
+func (p *Command) IsSetEndTransaction() bool {
+	return p.EndTransaction != nil
+}
+
+func (p *Command) IsSetRemoveParticipants() bool {
+	return p.RemoveParticipants != nil
+}
+
+func (p *Command) IsSetExpireTransaction() bool {
+	return p.ExpireTransaction != nil
 }
 
 func (p *Command) Read(ctx context.Context, iprot thrift.TProtocol) error {
@@ -21697,9 +31997,159 @@ func (p *Command) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 201:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField201(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 202:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField202(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 203:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField203(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 204:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField204(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 205:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField205(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 206:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField206(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 207:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField207(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 208:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField208(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 209:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField209(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		case 210:
 			if fieldTypeId == thrift.STRUCT {
 				if err := p.ReadField210(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 211:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField211(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 220:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField220(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 221:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField221(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 222:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField222(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 223:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField223(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 224:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField224(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -22074,10 +32524,130 @@ func (p *Command) ReadField200(ctx context.Context, iprot thrift.TProtocol) erro
 	return nil
 }
 
+func (p *Command) ReadField201(ctx context.Context, iprot thrift.TProtocol) error {
+	p.StoreGeneration = &StoreGeneration{}
+	if err := p.StoreGeneration.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.StoreGeneration), err)
+	}
+	return nil
+}
+
+func (p *Command) ReadField202(ctx context.Context, iprot thrift.TProtocol) error {
+	p.CommitOffsets = &CommitOffsets{}
+	if err := p.CommitOffsets.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.CommitOffsets), err)
+	}
+	return nil
+}
+
+func (p *Command) ReadField203(ctx context.Context, iprot thrift.TProtocol) error {
+	p.AlterQueue = &AlterQueue{}
+	if err := p.AlterQueue.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.AlterQueue), err)
+	}
+	return nil
+}
+
+func (p *Command) ReadField204(ctx context.Context, iprot thrift.TProtocol) error {
+	p.PurgeQueue = &PurgeQueue{}
+	if err := p.PurgeQueue.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.PurgeQueue), err)
+	}
+	return nil
+}
+
+func (p *Command) ReadField205(ctx context.Context, iprot thrift.TProtocol) error {
+	p.ChangeJobs = &ChangeJobs{}
+	if err := p.ChangeJobs.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.ChangeJobs), err)
+	}
+	return nil
+}
+
+func (p *Command) ReadField206(ctx context.Context, iprot thrift.TProtocol) error {
+	p.ReplaceLedgers = &ReplaceLedgers{}
+	if err := p.ReplaceLedgers.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.ReplaceLedgers), err)
+	}
+	return nil
+}
+
+func (p *Command) ReadField207(ctx context.Context, iprot thrift.TProtocol) error {
+	p.EndCompaction = &EndCompaction{}
+	if err := p.EndCompaction.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.EndCompaction), err)
+	}
+	return nil
+}
+
+func (p *Command) ReadField208(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Truncate = &TopicOffsets{}
+	if err := p.Truncate.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Truncate), err)
+	}
+	return nil
+}
+
+func (p *Command) ReadField209(ctx context.Context, iprot thrift.TProtocol) error {
+	p.WantCompaction = &TopicOffsets{}
+	if err := p.WantCompaction.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.WantCompaction), err)
+	}
+	return nil
+}
+
 func (p *Command) ReadField210(ctx context.Context, iprot thrift.TProtocol) error {
 	p.Call = &Call{}
 	if err := p.Call.Read(ctx, iprot); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Call), err)
+	}
+	return nil
+}
+
+func (p *Command) ReadField211(ctx context.Context, iprot thrift.TProtocol) error {
+	p.AdoptLedger = &AdoptLedger{}
+	if err := p.AdoptLedger.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.AdoptLedger), err)
+	}
+	return nil
+}
+
+func (p *Command) ReadField220(ctx context.Context, iprot thrift.TProtocol) error {
+	p.InitTransactor = &InitTransactor{}
+	if err := p.InitTransactor.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.InitTransactor), err)
+	}
+	return nil
+}
+
+func (p *Command) ReadField221(ctx context.Context, iprot thrift.TProtocol) error {
+	p.AddToTransaction = &AddToTransaction{}
+	if err := p.AddToTransaction.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.AddToTransaction), err)
+	}
+	return nil
+}
+
+func (p *Command) ReadField222(ctx context.Context, iprot thrift.TProtocol) error {
+	p.EndTransaction = &EndTransaction{}
+	if err := p.EndTransaction.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.EndTransaction), err)
+	}
+	return nil
+}
+
+func (p *Command) ReadField223(ctx context.Context, iprot thrift.TProtocol) error {
+	p.RemoveParticipants = &RemoveParticipants{}
+	if err := p.RemoveParticipants.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.RemoveParticipants), err)
+	}
+	return nil
+}
+
+func (p *Command) ReadField224(ctx context.Context, iprot thrift.TProtocol) error {
+	p.ExpireTransaction = &ExpireTransaction{}
+	if err := p.ExpireTransaction.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.ExpireTransaction), err)
 	}
 	return nil
 }
@@ -22222,7 +32792,52 @@ func (p *Command) Write(ctx context.Context, oprot thrift.TProtocol) error {
 		if err := p.writeField200(ctx, oprot); err != nil {
 			return err
 		}
+		if err := p.writeField201(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField202(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField203(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField204(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField205(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField206(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField207(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField208(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField209(ctx, oprot); err != nil {
+			return err
+		}
 		if err := p.writeField210(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField211(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField220(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField221(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField222(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField223(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField224(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -22895,6 +33510,141 @@ func (p *Command) writeField200(ctx context.Context, oprot thrift.TProtocol) (er
 	return err
 }
 
+func (p *Command) writeField201(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetStoreGeneration() {
+		if err := oprot.WriteFieldBegin(ctx, "store_generation", thrift.STRUCT, 201); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 201:store_generation: ", p), err)
+		}
+		if err := p.StoreGeneration.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.StoreGeneration), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 201:store_generation: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Command) writeField202(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetCommitOffsets() {
+		if err := oprot.WriteFieldBegin(ctx, "commit_offsets", thrift.STRUCT, 202); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 202:commit_offsets: ", p), err)
+		}
+		if err := p.CommitOffsets.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.CommitOffsets), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 202:commit_offsets: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Command) writeField203(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetAlterQueue() {
+		if err := oprot.WriteFieldBegin(ctx, "alter_queue", thrift.STRUCT, 203); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 203:alter_queue: ", p), err)
+		}
+		if err := p.AlterQueue.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.AlterQueue), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 203:alter_queue: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Command) writeField204(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetPurgeQueue() {
+		if err := oprot.WriteFieldBegin(ctx, "purge_queue", thrift.STRUCT, 204); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 204:purge_queue: ", p), err)
+		}
+		if err := p.PurgeQueue.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.PurgeQueue), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 204:purge_queue: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Command) writeField205(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetChangeJobs() {
+		if err := oprot.WriteFieldBegin(ctx, "change_jobs", thrift.STRUCT, 205); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 205:change_jobs: ", p), err)
+		}
+		if err := p.ChangeJobs.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.ChangeJobs), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 205:change_jobs: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Command) writeField206(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetReplaceLedgers() {
+		if err := oprot.WriteFieldBegin(ctx, "replace_ledgers", thrift.STRUCT, 206); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 206:replace_ledgers: ", p), err)
+		}
+		if err := p.ReplaceLedgers.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.ReplaceLedgers), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 206:replace_ledgers: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Command) writeField207(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetEndCompaction() {
+		if err := oprot.WriteFieldBegin(ctx, "end_compaction", thrift.STRUCT, 207); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 207:end_compaction: ", p), err)
+		}
+		if err := p.EndCompaction.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.EndCompaction), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 207:end_compaction: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Command) writeField208(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetTruncate() {
+		if err := oprot.WriteFieldBegin(ctx, "truncate", thrift.STRUCT, 208); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 208:truncate: ", p), err)
+		}
+		if err := p.Truncate.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Truncate), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 208:truncate: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Command) writeField209(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetWantCompaction() {
+		if err := oprot.WriteFieldBegin(ctx, "want_compaction", thrift.STRUCT, 209); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 209:want_compaction: ", p), err)
+		}
+		if err := p.WantCompaction.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.WantCompaction), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 209:want_compaction: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *Command) writeField210(ctx context.Context, oprot thrift.TProtocol) (err error) {
 	if p.IsSetCall() {
 		if err := oprot.WriteFieldBegin(ctx, "call", thrift.STRUCT, 210); err != nil {
@@ -22905,6 +33655,96 @@ func (p *Command) writeField210(ctx context.Context, oprot thrift.TProtocol) (er
 		}
 		if err := oprot.WriteFieldEnd(ctx); err != nil {
 			return thrift.PrependError(fmt.Sprintf("%T write field end error 210:call: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Command) writeField211(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetAdoptLedger() {
+		if err := oprot.WriteFieldBegin(ctx, "adopt_ledger", thrift.STRUCT, 211); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 211:adopt_ledger: ", p), err)
+		}
+		if err := p.AdoptLedger.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.AdoptLedger), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 211:adopt_ledger: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Command) writeField220(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetInitTransactor() {
+		if err := oprot.WriteFieldBegin(ctx, "init_transactor", thrift.STRUCT, 220); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 220:init_transactor: ", p), err)
+		}
+		if err := p.InitTransactor.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.InitTransactor), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 220:init_transactor: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Command) writeField221(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetAddToTransaction() {
+		if err := oprot.WriteFieldBegin(ctx, "add_to_transaction", thrift.STRUCT, 221); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 221:add_to_transaction: ", p), err)
+		}
+		if err := p.AddToTransaction.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.AddToTransaction), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 221:add_to_transaction: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Command) writeField222(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetEndTransaction() {
+		if err := oprot.WriteFieldBegin(ctx, "end_transaction", thrift.STRUCT, 222); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 222:end_transaction: ", p), err)
+		}
+		if err := p.EndTransaction.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.EndTransaction), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 222:end_transaction: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Command) writeField223(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetRemoveParticipants() {
+		if err := oprot.WriteFieldBegin(ctx, "remove_participants", thrift.STRUCT, 223); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 223:remove_participants: ", p), err)
+		}
+		if err := p.RemoveParticipants.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.RemoveParticipants), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 223:remove_participants: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Command) writeField224(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetExpireTransaction() {
+		if err := oprot.WriteFieldBegin(ctx, "expire_transaction", thrift.STRUCT, 224); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 224:expire_transaction: ", p), err)
+		}
+		if err := p.ExpireTransaction.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.ExpireTransaction), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 224:expire_transaction: ", p), err)
 		}
 	}
 	return err
@@ -23048,7 +33888,52 @@ func (p *Command) Equals(other *Command) bool {
 	if !p.DeleteCursors.Equals(other.DeleteCursors) {
 		return false
 	}
+	if !p.StoreGeneration.Equals(other.StoreGeneration) {
+		return false
+	}
+	if !p.CommitOffsets.Equals(other.CommitOffsets) {
+		return false
+	}
+	if !p.AlterQueue.Equals(other.AlterQueue) {
+		return false
+	}
+	if !p.PurgeQueue.Equals(other.PurgeQueue) {
+		return false
+	}
+	if !p.ChangeJobs.Equals(other.ChangeJobs) {
+		return false
+	}
+	if !p.ReplaceLedgers.Equals(other.ReplaceLedgers) {
+		return false
+	}
+	if !p.EndCompaction.Equals(other.EndCompaction) {
+		return false
+	}
+	if !p.Truncate.Equals(other.Truncate) {
+		return false
+	}
+	if !p.WantCompaction.Equals(other.WantCompaction) {
+		return false
+	}
 	if !p.Call.Equals(other.Call) {
+		return false
+	}
+	if !p.AdoptLedger.Equals(other.AdoptLedger) {
+		return false
+	}
+	if !p.InitTransactor.Equals(other.InitTransactor) {
+		return false
+	}
+	if !p.AddToTransaction.Equals(other.AddToTransaction) {
+		return false
+	}
+	if !p.EndTransaction.Equals(other.EndTransaction) {
+		return false
+	}
+	if !p.RemoveParticipants.Equals(other.RemoveParticipants) {
+		return false
+	}
+	if !p.ExpireTransaction.Equals(other.ExpireTransaction) {
 		return false
 	}
 	return true
@@ -23311,11 +34196,11 @@ func (p *Outcomes) ReadField2(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]*Outcome, 0, size)
 	p.Outcomes = tSlice
 	for i := 0; i < size; i++ {
-		_elem54 := &Outcome{}
-		if err := _elem54.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem54), err)
+		_elem96 := &Outcome{}
+		if err := _elem96.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem96), err)
 		}
-		p.Outcomes = append(p.Outcomes, _elem54)
+		p.Outcomes = append(p.Outcomes, _elem96)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -23391,8 +34276,8 @@ func (p *Outcomes) Equals(other *Outcomes) bool {
 		return false
 	}
 	for i, _tgt := range p.Outcomes {
-		_src55 := other.Outcomes[i]
-		if !_tgt.Equals(_src55) {
+		_src97 := other.Outcomes[i]
+		if !_tgt.Equals(_src97) {
 			return false
 		}
 	}
@@ -24118,11 +35003,11 @@ func (p *ClockReading) ReadField4(ctx context.Context, iprot thrift.TProtocol) e
 	tSlice := make([]*ClockJump, 0, size)
 	p.Jumps = tSlice
 	for i := 0; i < size; i++ {
-		_elem56 := &ClockJump{}
-		if err := _elem56.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem56), err)
+		_elem98 := &ClockJump{}
+		if err := _elem98.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem98), err)
 		}
-		p.Jumps = append(p.Jumps, _elem56)
+		p.Jumps = append(p.Jumps, _elem98)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -24245,8 +35130,8 @@ func (p *ClockReading) Equals(other *ClockReading) bool {
 		return false
 	}
 	for i, _tgt := range p.Jumps {
-		_src57 := other.Jumps[i]
-		if !_tgt.Equals(_src57) {
+		_src99 := other.Jumps[i]
+		if !_tgt.Equals(_src99) {
 			return false
 		}
 	}
@@ -24395,11 +35280,11 @@ func (p *ClusterTime) ReadField3(ctx context.Context, iprot thrift.TProtocol) er
 	tSlice := make([]*ClockJump, 0, size)
 	p.Jumps = tSlice
 	for i := 0; i < size; i++ {
-		_elem58 := &ClockJump{}
-		if err := _elem58.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem58), err)
+		_elem100 := &ClockJump{}
+		if err := _elem100.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem100), err)
 		}
-		p.Jumps = append(p.Jumps, _elem58)
+		p.Jumps = append(p.Jumps, _elem100)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -24521,8 +35406,8 @@ func (p *ClusterTime) Equals(other *ClusterTime) bool {
 		return false
 	}
 	for i, _tgt := range p.Jumps {
-		_src59 := other.Jumps[i]
-		if !_tgt.Equals(_src59) {
+		_src101 := other.Jumps[i]
+		if !_tgt.Equals(_src101) {
 			return false
 		}
 	}
@@ -24552,6 +35437,7 @@ func (p *ClusterTime) String() string {
 //   - LastLedger: The highest ledger id that a bookie holds.
 //   - Unreached: No call has yet reached this run of a bookie at its advertised address.
 //   - Clock: The node's clocks. A node of format 1 gives none.
+//   - Count: Which process sent this heartbeat, and how many it has sent. A node of format 1 gives none.
 type Heartbeat struct {
 	Node      *Node        `thrift:"node,1" db:"node" json:"node"`
 	UsedBytes int64        `thrift:"used_bytes,2" db:"used_bytes" json:"used_bytes"`
@@ -24568,7 +35454,8 @@ type Heartbeat struct {
 	// unused fields # 242 to 249
 	Unreached bool `thrift:"unreached,250" db:"unreached" json:"unreached"`
 	// unused fields # 251 to 276
-	Clock *ClockReading `thrift:"clock,277" db:"clock" json:"clock,omitempty"`
+	Clock *ClockReading   `thrift:"clock,277" db:"clock" json:"clock,omitempty"`
+	Count *HeartbeatCount `thrift:"count,278" db:"count" json:"count,omitempty"`
 }
 
 func NewHeartbeat() *Heartbeat {
@@ -24637,6 +35524,15 @@ func (p *Heartbeat) GetClock() *ClockReading {
 	}
 	return p.Clock
 }
+
+var Heartbeat_Count_DEFAULT *HeartbeatCount
+
+func (p *Heartbeat) GetCount() *HeartbeatCount {
+	if !p.IsSetCount() {
+		return Heartbeat_Count_DEFAULT
+	}
+	return p.Count
+}
 func (p *Heartbeat) IsSetNode() bool {
 	return p.Node != nil
 }
@@ -24647,6 +35543,10 @@ func (p *Heartbeat) IsSetProgress() bool {
 
 func (p *Heartbeat) IsSetClock() bool {
 	return p.Clock != nil
+}
+
+func (p *Heartbeat) IsSetCount() bool {
+	return p.Count != nil
 }
 
 func (p *Heartbeat) Read(ctx context.Context, iprot thrift.TProtocol) error {
@@ -24783,6 +35683,16 @@ func (p *Heartbeat) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 278:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField278(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -24832,11 +35742,11 @@ func (p *Heartbeat) ReadField4(ctx context.Context, iprot thrift.TProtocol) erro
 	tSlice := make([]*Tombstone, 0, size)
 	p.Deleted = tSlice
 	for i := 0; i < size; i++ {
-		_elem60 := &Tombstone{}
-		if err := _elem60.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem60), err)
+		_elem102 := &Tombstone{}
+		if err := _elem102.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem102), err)
 		}
-		p.Deleted = append(p.Deleted, _elem60)
+		p.Deleted = append(p.Deleted, _elem102)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -24861,13 +35771,13 @@ func (p *Heartbeat) ReadField6(ctx context.Context, iprot thrift.TProtocol) erro
 	tSlice := make([]int64, 0, size)
 	p.Damaged = tSlice
 	for i := 0; i < size; i++ {
-		var _elem61 int64
+		var _elem103 int64
 		if v, err := iprot.ReadI64(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem61 = v
+			_elem103 = v
 		}
-		p.Damaged = append(p.Damaged, _elem61)
+		p.Damaged = append(p.Damaged, _elem103)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -24892,11 +35802,11 @@ func (p *Heartbeat) ReadField200(ctx context.Context, iprot thrift.TProtocol) er
 	tSlice := make([]*Stall, 0, size)
 	p.Stalls = tSlice
 	for i := 0; i < size; i++ {
-		_elem62 := &Stall{}
-		if err := _elem62.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem62), err)
+		_elem104 := &Stall{}
+		if err := _elem104.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem104), err)
 		}
-		p.Stalls = append(p.Stalls, _elem62)
+		p.Stalls = append(p.Stalls, _elem104)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -24934,6 +35844,14 @@ func (p *Heartbeat) ReadField277(ctx context.Context, iprot thrift.TProtocol) er
 	p.Clock = &ClockReading{}
 	if err := p.Clock.Read(ctx, iprot); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Clock), err)
+	}
+	return nil
+}
+
+func (p *Heartbeat) ReadField278(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Count = &HeartbeatCount{}
+	if err := p.Count.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Count), err)
 	}
 	return nil
 }
@@ -24977,6 +35895,9 @@ func (p *Heartbeat) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField277(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField278(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -25173,6 +36094,21 @@ func (p *Heartbeat) writeField277(ctx context.Context, oprot thrift.TProtocol) (
 	return err
 }
 
+func (p *Heartbeat) writeField278(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetCount() {
+		if err := oprot.WriteFieldBegin(ctx, "count", thrift.STRUCT, 278); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 278:count: ", p), err)
+		}
+		if err := p.Count.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Count), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 278:count: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *Heartbeat) Equals(other *Heartbeat) bool {
 	if p == other {
 		return true
@@ -25192,8 +36128,8 @@ func (p *Heartbeat) Equals(other *Heartbeat) bool {
 		return false
 	}
 	for i, _tgt := range p.Deleted {
-		_src63 := other.Deleted[i]
-		if !_tgt.Equals(_src63) {
+		_src105 := other.Deleted[i]
+		if !_tgt.Equals(_src105) {
 			return false
 		}
 	}
@@ -25204,8 +36140,8 @@ func (p *Heartbeat) Equals(other *Heartbeat) bool {
 		return false
 	}
 	for i, _tgt := range p.Damaged {
-		_src64 := other.Damaged[i]
-		if _tgt != _src64 {
+		_src106 := other.Damaged[i]
+		if _tgt != _src106 {
 			return false
 		}
 	}
@@ -25216,8 +36152,8 @@ func (p *Heartbeat) Equals(other *Heartbeat) bool {
 		return false
 	}
 	for i, _tgt := range p.Stalls {
-		_src65 := other.Stalls[i]
-		if !_tgt.Equals(_src65) {
+		_src107 := other.Stalls[i]
+		if !_tgt.Equals(_src107) {
 			return false
 		}
 	}
@@ -25233,6 +36169,9 @@ func (p *Heartbeat) Equals(other *Heartbeat) bool {
 	if !p.Clock.Equals(other.Clock) {
 		return false
 	}
+	if !p.Count.Equals(other.Count) {
+		return false
+	}
 	return true
 }
 
@@ -25241,6 +36180,161 @@ func (p *Heartbeat) String() string {
 		return "<nil>"
 	}
 	return fmt.Sprintf("Heartbeat(%+v)", *p)
+}
+
+// Attributes:
+//   - Process: Random.
+//   - Sent
+type HeartbeatCount struct {
+	Process int64 `thrift:"process,1" db:"process" json:"process"`
+	Sent    int64 `thrift:"sent,2" db:"sent" json:"sent"`
+}
+
+func NewHeartbeatCount() *HeartbeatCount {
+	return &HeartbeatCount{}
+}
+
+func (p *HeartbeatCount) GetProcess() int64 {
+	return p.Process
+}
+
+func (p *HeartbeatCount) GetSent() int64 {
+	return p.Sent
+}
+func (p *HeartbeatCount) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *HeartbeatCount) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Process = v
+	}
+	return nil
+}
+
+func (p *HeartbeatCount) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Sent = v
+	}
+	return nil
+}
+
+func (p *HeartbeatCount) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "HeartbeatCount"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *HeartbeatCount) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "process", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:process: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Process)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.process (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:process: ", p), err)
+	}
+	return err
+}
+
+func (p *HeartbeatCount) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "sent", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:sent: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Sent)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.sent (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:sent: ", p), err)
+	}
+	return err
+}
+
+func (p *HeartbeatCount) Equals(other *HeartbeatCount) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Process != other.Process {
+		return false
+	}
+	if p.Sent != other.Sent {
+		return false
+	}
+	return true
+}
+
+func (p *HeartbeatCount) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("HeartbeatCount(%+v)", *p)
 }
 
 // Attributes:
@@ -25439,11 +36533,11 @@ func (p *HeartbeatResponse) ReadField1(ctx context.Context, iprot thrift.TProtoc
 	tSlice := make([]*Tombstone, 0, size)
 	p.Tombstones = tSlice
 	for i := 0; i < size; i++ {
-		_elem66 := &Tombstone{}
-		if err := _elem66.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem66), err)
+		_elem108 := &Tombstone{}
+		if err := _elem108.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem108), err)
 		}
-		p.Tombstones = append(p.Tombstones, _elem66)
+		p.Tombstones = append(p.Tombstones, _elem108)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -25459,13 +36553,13 @@ func (p *HeartbeatResponse) ReadField2(ctx context.Context, iprot thrift.TProtoc
 	tSlice := make([]string, 0, size)
 	p.Metastore = tSlice
 	for i := 0; i < size; i++ {
-		var _elem67 string
+		var _elem109 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem67 = v
+			_elem109 = v
 		}
-		p.Metastore = append(p.Metastore, _elem67)
+		p.Metastore = append(p.Metastore, _elem109)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -25499,11 +36593,11 @@ func (p *HeartbeatResponse) ReadField240(ctx context.Context, iprot thrift.TProt
 	tSlice := make([]*DiskProgress, 0, size)
 	p.Progress = tSlice
 	for i := 0; i < size; i++ {
-		_elem68 := &DiskProgress{}
-		if err := _elem68.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem68), err)
+		_elem110 := &DiskProgress{}
+		if err := _elem110.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem110), err)
 		}
-		p.Progress = append(p.Progress, _elem68)
+		p.Progress = append(p.Progress, _elem110)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -25536,11 +36630,11 @@ func (p *HeartbeatResponse) ReadField278(ctx context.Context, iprot thrift.TProt
 	tSlice := make([]*Range, 0, size)
 	p.Abandoned = tSlice
 	for i := 0; i < size; i++ {
-		_elem69 := &Range{}
-		if err := _elem69.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem69), err)
+		_elem111 := &Range{}
+		if err := _elem111.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem111), err)
 		}
-		p.Abandoned = append(p.Abandoned, _elem69)
+		p.Abandoned = append(p.Abandoned, _elem111)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -25739,8 +36833,8 @@ func (p *HeartbeatResponse) Equals(other *HeartbeatResponse) bool {
 		return false
 	}
 	for i, _tgt := range p.Tombstones {
-		_src70 := other.Tombstones[i]
-		if !_tgt.Equals(_src70) {
+		_src112 := other.Tombstones[i]
+		if !_tgt.Equals(_src112) {
 			return false
 		}
 	}
@@ -25748,8 +36842,8 @@ func (p *HeartbeatResponse) Equals(other *HeartbeatResponse) bool {
 		return false
 	}
 	for i, _tgt := range p.Metastore {
-		_src71 := other.Metastore[i]
-		if _tgt != _src71 {
+		_src113 := other.Metastore[i]
+		if _tgt != _src113 {
 			return false
 		}
 	}
@@ -25763,8 +36857,8 @@ func (p *HeartbeatResponse) Equals(other *HeartbeatResponse) bool {
 		return false
 	}
 	for i, _tgt := range p.Progress {
-		_src72 := other.Progress[i]
-		if !_tgt.Equals(_src72) {
+		_src114 := other.Progress[i]
+		if !_tgt.Equals(_src114) {
 			return false
 		}
 	}
@@ -25778,8 +36872,8 @@ func (p *HeartbeatResponse) Equals(other *HeartbeatResponse) bool {
 		return false
 	}
 	for i, _tgt := range p.Abandoned {
-		_src73 := other.Abandoned[i]
-		if !_tgt.Equals(_src73) {
+		_src115 := other.Abandoned[i]
+		if !_tgt.Equals(_src115) {
 			return false
 		}
 	}
@@ -26303,13 +37397,13 @@ func (p *Health) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.Problems = tSlice
 	for i := 0; i < size; i++ {
-		var _elem74 string
+		var _elem116 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem74 = v
+			_elem116 = v
 		}
-		p.Problems = append(p.Problems, _elem74)
+		p.Problems = append(p.Problems, _elem116)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -26334,11 +37428,11 @@ func (p *Health) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*NodeHealth, 0, size)
 	p.Nodes = tSlice
 	for i := 0; i < size; i++ {
-		_elem75 := &NodeHealth{}
-		if err := _elem75.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem75), err)
+		_elem117 := &NodeHealth{}
+		if err := _elem117.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem117), err)
 		}
-		p.Nodes = append(p.Nodes, _elem75)
+		p.Nodes = append(p.Nodes, _elem117)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -26435,8 +37529,8 @@ func (p *Health) Equals(other *Health) bool {
 		return false
 	}
 	for i, _tgt := range p.Problems {
-		_src76 := other.Problems[i]
-		if _tgt != _src76 {
+		_src118 := other.Problems[i]
+		if _tgt != _src118 {
 			return false
 		}
 	}
@@ -26447,8 +37541,8 @@ func (p *Health) Equals(other *Health) bool {
 		return false
 	}
 	for i, _tgt := range p.Nodes {
-		_src77 := other.Nodes[i]
-		if !_tgt.Equals(_src77) {
+		_src119 := other.Nodes[i]
+		if !_tgt.Equals(_src119) {
 			return false
 		}
 	}
@@ -27097,11 +38191,11 @@ func (p *ForgetResponse) ReadField2(ctx context.Context, iprot thrift.TProtocol)
 	tSlice := make([]*Loss, 0, size)
 	p.Losses = tSlice
 	for i := 0; i < size; i++ {
-		_elem78 := &Loss{}
-		if err := _elem78.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem78), err)
+		_elem120 := &Loss{}
+		if err := _elem120.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem120), err)
 		}
-		p.Losses = append(p.Losses, _elem78)
+		p.Losses = append(p.Losses, _elem120)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -27177,8 +38271,8 @@ func (p *ForgetResponse) Equals(other *ForgetResponse) bool {
 		return false
 	}
 	for i, _tgt := range p.Losses {
-		_src79 := other.Losses[i]
-		if !_tgt.Equals(_src79) {
+		_src121 := other.Losses[i]
+		if !_tgt.Equals(_src121) {
 			return false
 		}
 	}
@@ -27254,11 +38348,11 @@ func (p *Entry) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Command, 0, size)
 	p.Commands = tSlice
 	for i := 0; i < size; i++ {
-		_elem80 := &Command{}
-		if err := _elem80.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem80), err)
+		_elem122 := &Command{}
+		if err := _elem122.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem122), err)
 		}
-		p.Commands = append(p.Commands, _elem80)
+		p.Commands = append(p.Commands, _elem122)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -27315,8 +38409,8 @@ func (p *Entry) Equals(other *Entry) bool {
 		return false
 	}
 	for i, _tgt := range p.Commands {
-		_src81 := other.Commands[i]
-		if !_tgt.Equals(_src81) {
+		_src123 := other.Commands[i]
+		if !_tgt.Equals(_src123) {
 			return false
 		}
 	}
@@ -27770,11 +38864,11 @@ func (p *LogState) ReadField5(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]*DiskProgress, 0, size)
 	p.Peers = tSlice
 	for i := 0; i < size; i++ {
-		_elem82 := &DiskProgress{}
-		if err := _elem82.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem82), err)
+		_elem124 := &DiskProgress{}
+		if err := _elem124.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem124), err)
 		}
-		p.Peers = append(p.Peers, _elem82)
+		p.Peers = append(p.Peers, _elem124)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -27957,8 +39051,8 @@ func (p *LogState) Equals(other *LogState) bool {
 		return false
 	}
 	for i, _tgt := range p.Peers {
-		_src83 := other.Peers[i]
-		if !_tgt.Equals(_src83) {
+		_src125 := other.Peers[i]
+		if !_tgt.Equals(_src125) {
 			return false
 		}
 	}
@@ -28073,11 +39167,11 @@ func (p *LogRecord) ReadField2(ctx context.Context, iprot thrift.TProtocol) erro
 	tSlice := make([]*LogEntry, 0, size)
 	p.Entries = tSlice
 	for i := 0; i < size; i++ {
-		_elem84 := &LogEntry{}
-		if err := _elem84.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem84), err)
+		_elem126 := &LogEntry{}
+		if err := _elem126.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem126), err)
 		}
-		p.Entries = append(p.Entries, _elem84)
+		p.Entries = append(p.Entries, _elem126)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -28153,8 +39247,8 @@ func (p *LogRecord) Equals(other *LogRecord) bool {
 		return false
 	}
 	for i, _tgt := range p.Entries {
-		_src85 := other.Entries[i]
-		if !_tgt.Equals(_src85) {
+		_src127 := other.Entries[i]
+		if !_tgt.Equals(_src127) {
 			return false
 		}
 	}
@@ -28328,13 +39422,13 @@ func (p *Snapshot) ReadField3(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]string, 0, size)
 	p.Voters = tSlice
 	for i := 0; i < size; i++ {
-		var _elem86 string
+		var _elem128 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem86 = v
+			_elem128 = v
 		}
-		p.Voters = append(p.Voters, _elem86)
+		p.Voters = append(p.Voters, _elem128)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -28350,13 +39444,13 @@ func (p *Snapshot) ReadField4(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]string, 0, size)
 	p.Nonvoters = tSlice
 	for i := 0; i < size; i++ {
-		var _elem87 string
+		var _elem129 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem87 = v
+			_elem129 = v
 		}
-		p.Nonvoters = append(p.Nonvoters, _elem87)
+		p.Nonvoters = append(p.Nonvoters, _elem129)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -28525,8 +39619,8 @@ func (p *Snapshot) Equals(other *Snapshot) bool {
 		return false
 	}
 	for i, _tgt := range p.Voters {
-		_src88 := other.Voters[i]
-		if _tgt != _src88 {
+		_src130 := other.Voters[i]
+		if _tgt != _src130 {
 			return false
 		}
 	}
@@ -28534,8 +39628,8 @@ func (p *Snapshot) Equals(other *Snapshot) bool {
 		return false
 	}
 	for i, _tgt := range p.Nonvoters {
-		_src89 := other.Nonvoters[i]
-		if _tgt != _src89 {
+		_src131 := other.Nonvoters[i]
+		if _tgt != _src131 {
 			return false
 		}
 	}
@@ -28886,13 +39980,13 @@ func (p *Greeting) ReadField7(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]string, 0, size)
 	p.Peers = tSlice
 	for i := 0; i < size; i++ {
-		var _elem90 string
+		var _elem132 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem90 = v
+			_elem132 = v
 		}
-		p.Peers = append(p.Peers, _elem90)
+		p.Peers = append(p.Peers, _elem132)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -28962,11 +40056,11 @@ func (p *Greeting) ReadField246(ctx context.Context, iprot thrift.TProtocol) err
 	tSlice := make([]*DiskProgress, 0, size)
 	p.Progress = tSlice
 	for i := 0; i < size; i++ {
-		_elem91 := &DiskProgress{}
-		if err := _elem91.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem91), err)
+		_elem133 := &DiskProgress{}
+		if err := _elem133.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem133), err)
 		}
-		p.Progress = append(p.Progress, _elem91)
+		p.Progress = append(p.Progress, _elem133)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -29259,8 +40353,8 @@ func (p *Greeting) Equals(other *Greeting) bool {
 		return false
 	}
 	for i, _tgt := range p.Peers {
-		_src92 := other.Peers[i]
-		if _tgt != _src92 {
+		_src134 := other.Peers[i]
+		if _tgt != _src134 {
 			return false
 		}
 	}
@@ -29286,8 +40380,8 @@ func (p *Greeting) Equals(other *Greeting) bool {
 		return false
 	}
 	for i, _tgt := range p.Progress {
-		_src93 := other.Progress[i]
-		if !_tgt.Equals(_src93) {
+		_src135 := other.Progress[i]
+		if !_tgt.Equals(_src135) {
 			return false
 		}
 	}
@@ -29482,6 +40576,11 @@ type Metastore interface { //Only the leader answers these, once it has applied 
 	//  - After
 	//  - WaitMs
 	Watch(ctx context.Context, cluster string, after int64, wait_ms int32) (_r *Update, _err error)
+	// Returns the next page of a full update. A token works once, at the node that gave it, for half a minute.
+	//
+	// Parameters:
+	//  - Token
+	NextPage(ctx context.Context, token int64) (_r *Update, _err error)
 	// Reflects every command answered before the call began. `node` may be empty.
 	//
 	// Parameters:
@@ -29563,23 +40662,23 @@ func (p *MetastoreClient) SetLastResponseMeta_(meta thrift.ResponseMeta) {
 //   - Cluster
 //   - Commands
 func (p *MetastoreClient) Propose(ctx context.Context, cluster string, commands []*Command) (_r *Outcomes, _err error) {
-	var _args94 MetastoreProposeArgs
-	_args94.Cluster = cluster
-	_args94.Commands = commands
-	var _result96 MetastoreProposeResult
-	var _meta95 thrift.ResponseMeta
-	_meta95, _err = p.Client_().Call(ctx, "propose", &_args94, &_result96)
-	p.SetLastResponseMeta_(_meta95)
+	var _args136 MetastoreProposeArgs
+	_args136.Cluster = cluster
+	_args136.Commands = commands
+	var _result138 MetastoreProposeResult
+	var _meta137 thrift.ResponseMeta
+	_meta137, _err = p.Client_().Call(ctx, "propose", &_args136, &_result138)
+	p.SetLastResponseMeta_(_meta137)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result96.Error != nil:
-		return _r, _result96.Error
+	case _result138.Error != nil:
+		return _r, _result138.Error
 	}
 
-	if _ret97 := _result96.GetSuccess(); _ret97 != nil {
-		return _ret97, nil
+	if _ret139 := _result138.GetSuccess(); _ret139 != nil {
+		return _ret139, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "propose failed: unknown result")
 }
@@ -29591,26 +40690,51 @@ func (p *MetastoreClient) Propose(ctx context.Context, cluster string, commands 
 //   - After
 //   - WaitMs
 func (p *MetastoreClient) Watch(ctx context.Context, cluster string, after int64, wait_ms int32) (_r *Update, _err error) {
-	var _args98 MetastoreWatchArgs
-	_args98.Cluster = cluster
-	_args98.After = after
-	_args98.WaitMs = wait_ms
-	var _result100 MetastoreWatchResult
-	var _meta99 thrift.ResponseMeta
-	_meta99, _err = p.Client_().Call(ctx, "watch", &_args98, &_result100)
-	p.SetLastResponseMeta_(_meta99)
+	var _args140 MetastoreWatchArgs
+	_args140.Cluster = cluster
+	_args140.After = after
+	_args140.WaitMs = wait_ms
+	var _result142 MetastoreWatchResult
+	var _meta141 thrift.ResponseMeta
+	_meta141, _err = p.Client_().Call(ctx, "watch", &_args140, &_result142)
+	p.SetLastResponseMeta_(_meta141)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result100.Error != nil:
-		return _r, _result100.Error
+	case _result142.Error != nil:
+		return _r, _result142.Error
 	}
 
-	if _ret101 := _result100.GetSuccess(); _ret101 != nil {
-		return _ret101, nil
+	if _ret143 := _result142.GetSuccess(); _ret143 != nil {
+		return _ret143, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "watch failed: unknown result")
+}
+
+// Returns the next page of a full update. A token works once, at the node that gave it, for half a minute.
+//
+// Parameters:
+//   - Token
+func (p *MetastoreClient) NextPage(ctx context.Context, token int64) (_r *Update, _err error) {
+	var _args144 MetastoreNextPageArgs
+	_args144.Token = token
+	var _result146 MetastoreNextPageResult
+	var _meta145 thrift.ResponseMeta
+	_meta145, _err = p.Client_().Call(ctx, "nextPage", &_args144, &_result146)
+	p.SetLastResponseMeta_(_meta145)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result146.Error != nil:
+		return _r, _result146.Error
+	}
+
+	if _ret147 := _result146.GetSuccess(); _ret147 != nil {
+		return _ret147, nil
+	}
+	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "nextPage failed: unknown result")
 }
 
 // Reflects every command answered before the call began. `node` may be empty.
@@ -29619,23 +40743,23 @@ func (p *MetastoreClient) Watch(ctx context.Context, cluster string, after int64
 //   - Cluster
 //   - Node
 func (p *MetastoreClient) Standing(ctx context.Context, cluster string, node string) (_r *ClusterInfo, _err error) {
-	var _args102 MetastoreStandingArgs
-	_args102.Cluster = cluster
-	_args102.Node = node
-	var _result104 MetastoreStandingResult
-	var _meta103 thrift.ResponseMeta
-	_meta103, _err = p.Client_().Call(ctx, "standing", &_args102, &_result104)
-	p.SetLastResponseMeta_(_meta103)
+	var _args148 MetastoreStandingArgs
+	_args148.Cluster = cluster
+	_args148.Node = node
+	var _result150 MetastoreStandingResult
+	var _meta149 thrift.ResponseMeta
+	_meta149, _err = p.Client_().Call(ctx, "standing", &_args148, &_result150)
+	p.SetLastResponseMeta_(_meta149)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result104.Error != nil:
-		return _r, _result104.Error
+	case _result150.Error != nil:
+		return _r, _result150.Error
 	}
 
-	if _ret105 := _result104.GetSuccess(); _ret105 != nil {
-		return _ret105, nil
+	if _ret151 := _result150.GetSuccess(); _ret151 != nil {
+		return _ret151, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "standing failed: unknown result")
 }
@@ -29646,23 +40770,23 @@ func (p *MetastoreClient) Standing(ctx context.Context, cluster string, node str
 //   - Cluster
 //   - Heartbeat
 func (p *MetastoreClient) Heartbeat(ctx context.Context, cluster string, heartbeat *Heartbeat) (_r *HeartbeatResponse, _err error) {
-	var _args106 MetastoreHeartbeatArgs
-	_args106.Cluster = cluster
-	_args106.Heartbeat = heartbeat
-	var _result108 MetastoreHeartbeatResult
-	var _meta107 thrift.ResponseMeta
-	_meta107, _err = p.Client_().Call(ctx, "heartbeat", &_args106, &_result108)
-	p.SetLastResponseMeta_(_meta107)
+	var _args152 MetastoreHeartbeatArgs
+	_args152.Cluster = cluster
+	_args152.Heartbeat = heartbeat
+	var _result154 MetastoreHeartbeatResult
+	var _meta153 thrift.ResponseMeta
+	_meta153, _err = p.Client_().Call(ctx, "heartbeat", &_args152, &_result154)
+	p.SetLastResponseMeta_(_meta153)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result108.Error != nil:
-		return _r, _result108.Error
+	case _result154.Error != nil:
+		return _r, _result154.Error
 	}
 
-	if _ret109 := _result108.GetSuccess(); _ret109 != nil {
-		return _ret109, nil
+	if _ret155 := _result154.GetSuccess(); _ret155 != nil {
+		return _ret155, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "heartbeat failed: unknown result")
 }
@@ -29670,22 +40794,22 @@ func (p *MetastoreClient) Heartbeat(ctx context.Context, cluster string, heartbe
 // Parameters:
 //   - Cluster
 func (p *MetastoreClient) Health(ctx context.Context, cluster string) (_r *Health, _err error) {
-	var _args110 MetastoreHealthArgs
-	_args110.Cluster = cluster
-	var _result112 MetastoreHealthResult
-	var _meta111 thrift.ResponseMeta
-	_meta111, _err = p.Client_().Call(ctx, "health", &_args110, &_result112)
-	p.SetLastResponseMeta_(_meta111)
+	var _args156 MetastoreHealthArgs
+	_args156.Cluster = cluster
+	var _result158 MetastoreHealthResult
+	var _meta157 thrift.ResponseMeta
+	_meta157, _err = p.Client_().Call(ctx, "health", &_args156, &_result158)
+	p.SetLastResponseMeta_(_meta157)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result112.Error != nil:
-		return _r, _result112.Error
+	case _result158.Error != nil:
+		return _r, _result158.Error
 	}
 
-	if _ret113 := _result112.GetSuccess(); _ret113 != nil {
-		return _ret113, nil
+	if _ret159 := _result158.GetSuccess(); _ret159 != nil {
+		return _ret159, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "health failed: unknown result")
 }
@@ -29701,25 +40825,25 @@ func (p *MetastoreClient) Health(ctx context.Context, cluster string) (_r *Healt
 //   - Cancel
 //   - Call
 func (p *MetastoreClient) Drain(ctx context.Context, cluster string, node string, cancel bool, call *Call) (_r *DrainStatus, _err error) {
-	var _args114 MetastoreDrainArgs
-	_args114.Cluster = cluster
-	_args114.Node = node
-	_args114.Cancel = cancel
-	_args114.Call = call
-	var _result116 MetastoreDrainResult
-	var _meta115 thrift.ResponseMeta
-	_meta115, _err = p.Client_().Call(ctx, "drain", &_args114, &_result116)
-	p.SetLastResponseMeta_(_meta115)
+	var _args160 MetastoreDrainArgs
+	_args160.Cluster = cluster
+	_args160.Node = node
+	_args160.Cancel = cancel
+	_args160.Call = call
+	var _result162 MetastoreDrainResult
+	var _meta161 thrift.ResponseMeta
+	_meta161, _err = p.Client_().Call(ctx, "drain", &_args160, &_result162)
+	p.SetLastResponseMeta_(_meta161)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result116.Error != nil:
-		return _r, _result116.Error
+	case _result162.Error != nil:
+		return _r, _result162.Error
 	}
 
-	if _ret117 := _result116.GetSuccess(); _ret117 != nil {
-		return _ret117, nil
+	if _ret163 := _result162.GetSuccess(); _ret163 != nil {
+		return _ret163, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "drain failed: unknown result")
 }
@@ -29734,25 +40858,25 @@ func (p *MetastoreClient) Drain(ctx context.Context, cluster string, node string
 //   - Confirm
 //   - Call
 func (p *MetastoreClient) Forget(ctx context.Context, cluster string, node string, confirm bool, call *Call) (_r *ForgetResponse, _err error) {
-	var _args118 MetastoreForgetArgs
-	_args118.Cluster = cluster
-	_args118.Node = node
-	_args118.Confirm = confirm
-	_args118.Call = call
-	var _result120 MetastoreForgetResult
-	var _meta119 thrift.ResponseMeta
-	_meta119, _err = p.Client_().Call(ctx, "forget", &_args118, &_result120)
-	p.SetLastResponseMeta_(_meta119)
+	var _args164 MetastoreForgetArgs
+	_args164.Cluster = cluster
+	_args164.Node = node
+	_args164.Confirm = confirm
+	_args164.Call = call
+	var _result166 MetastoreForgetResult
+	var _meta165 thrift.ResponseMeta
+	_meta165, _err = p.Client_().Call(ctx, "forget", &_args164, &_result166)
+	p.SetLastResponseMeta_(_meta165)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result120.Error != nil:
-		return _r, _result120.Error
+	case _result166.Error != nil:
+		return _r, _result166.Error
 	}
 
-	if _ret121 := _result120.GetSuccess(); _ret121 != nil {
-		return _ret121, nil
+	if _ret167 := _result166.GetSuccess(); _ret167 != nil {
+		return _ret167, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "forget failed: unknown result")
 }
@@ -29777,15 +40901,16 @@ func (p *MetastoreProcessor) ProcessorMap() map[string]thrift.TProcessorFunction
 
 func NewMetastoreProcessor(handler Metastore) *MetastoreProcessor {
 
-	self122 := &MetastoreProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
-	self122.processorMap["propose"] = &metastoreProcessorPropose{handler: handler}
-	self122.processorMap["watch"] = &metastoreProcessorWatch{handler: handler}
-	self122.processorMap["standing"] = &metastoreProcessorStanding{handler: handler}
-	self122.processorMap["heartbeat"] = &metastoreProcessorHeartbeat{handler: handler}
-	self122.processorMap["health"] = &metastoreProcessorHealth{handler: handler}
-	self122.processorMap["drain"] = &metastoreProcessorDrain{handler: handler}
-	self122.processorMap["forget"] = &metastoreProcessorForget{handler: handler}
-	return self122
+	self168 := &MetastoreProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
+	self168.processorMap["propose"] = &metastoreProcessorPropose{handler: handler}
+	self168.processorMap["watch"] = &metastoreProcessorWatch{handler: handler}
+	self168.processorMap["nextPage"] = &metastoreProcessorNextPage{handler: handler}
+	self168.processorMap["standing"] = &metastoreProcessorStanding{handler: handler}
+	self168.processorMap["heartbeat"] = &metastoreProcessorHeartbeat{handler: handler}
+	self168.processorMap["health"] = &metastoreProcessorHealth{handler: handler}
+	self168.processorMap["drain"] = &metastoreProcessorDrain{handler: handler}
+	self168.processorMap["forget"] = &metastoreProcessorForget{handler: handler}
+	return self168
 }
 
 func (p *MetastoreProcessor) Process(ctx context.Context, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
@@ -29798,12 +40923,12 @@ func (p *MetastoreProcessor) Process(ctx context.Context, iprot, oprot thrift.TP
 	}
 	iprot.Skip(ctx, thrift.STRUCT)
 	iprot.ReadMessageEnd(ctx)
-	x123 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
+	x169 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
 	oprot.WriteMessageBegin(ctx, name, thrift.EXCEPTION, seqId)
-	x123.Write(ctx, oprot)
+	x169.Write(ctx, oprot)
 	oprot.WriteMessageEnd(ctx)
 	oprot.Flush(ctx)
-	return false, x123
+	return false, x169
 
 }
 
@@ -29812,7 +40937,7 @@ type metastoreProcessorPropose struct {
 }
 
 func (p *metastoreProcessorPropose) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err124 error
+	var _write_err170 error
 	args := MetastoreProposeArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -29862,21 +40987,21 @@ func (p *metastoreProcessorPropose) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc125 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing propose: "+err2.Error())
+			_exc171 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing propose: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "propose", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err124 = thrift.WrapTException(err2)
+				_write_err170 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc125.Write(ctx, oprot); _write_err124 == nil && err2 != nil {
-				_write_err124 = thrift.WrapTException(err2)
+			if err2 := _exc171.Write(ctx, oprot); _write_err170 == nil && err2 != nil {
+				_write_err170 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err124 == nil && err2 != nil {
-				_write_err124 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err170 == nil && err2 != nil {
+				_write_err170 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err124 == nil && err2 != nil {
-				_write_err124 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err170 == nil && err2 != nil {
+				_write_err170 = thrift.WrapTException(err2)
 			}
-			if _write_err124 != nil {
-				return false, thrift.WrapTException(_write_err124)
+			if _write_err170 != nil {
+				return false, thrift.WrapTException(_write_err170)
 			}
 			return true, err
 		}
@@ -29885,19 +41010,19 @@ func (p *metastoreProcessorPropose) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "propose", thrift.REPLY, seqId); err2 != nil {
-		_write_err124 = thrift.WrapTException(err2)
+		_write_err170 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err124 == nil && err2 != nil {
-		_write_err124 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err170 == nil && err2 != nil {
+		_write_err170 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err124 == nil && err2 != nil {
-		_write_err124 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err170 == nil && err2 != nil {
+		_write_err170 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err124 == nil && err2 != nil {
-		_write_err124 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err170 == nil && err2 != nil {
+		_write_err170 = thrift.WrapTException(err2)
 	}
-	if _write_err124 != nil {
-		return false, thrift.WrapTException(_write_err124)
+	if _write_err170 != nil {
+		return false, thrift.WrapTException(_write_err170)
 	}
 	return true, err
 }
@@ -29907,7 +41032,7 @@ type metastoreProcessorWatch struct {
 }
 
 func (p *metastoreProcessorWatch) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err126 error
+	var _write_err172 error
 	args := MetastoreWatchArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -29957,21 +41082,21 @@ func (p *metastoreProcessorWatch) Process(ctx context.Context, seqId int32, ipro
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc127 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing watch: "+err2.Error())
+			_exc173 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing watch: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "watch", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err126 = thrift.WrapTException(err2)
+				_write_err172 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc127.Write(ctx, oprot); _write_err126 == nil && err2 != nil {
-				_write_err126 = thrift.WrapTException(err2)
+			if err2 := _exc173.Write(ctx, oprot); _write_err172 == nil && err2 != nil {
+				_write_err172 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err126 == nil && err2 != nil {
-				_write_err126 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err172 == nil && err2 != nil {
+				_write_err172 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err126 == nil && err2 != nil {
-				_write_err126 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err172 == nil && err2 != nil {
+				_write_err172 = thrift.WrapTException(err2)
 			}
-			if _write_err126 != nil {
-				return false, thrift.WrapTException(_write_err126)
+			if _write_err172 != nil {
+				return false, thrift.WrapTException(_write_err172)
 			}
 			return true, err
 		}
@@ -29980,19 +41105,114 @@ func (p *metastoreProcessorWatch) Process(ctx context.Context, seqId int32, ipro
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "watch", thrift.REPLY, seqId); err2 != nil {
-		_write_err126 = thrift.WrapTException(err2)
+		_write_err172 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err126 == nil && err2 != nil {
-		_write_err126 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err172 == nil && err2 != nil {
+		_write_err172 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err126 == nil && err2 != nil {
-		_write_err126 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err172 == nil && err2 != nil {
+		_write_err172 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err126 == nil && err2 != nil {
-		_write_err126 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err172 == nil && err2 != nil {
+		_write_err172 = thrift.WrapTException(err2)
 	}
-	if _write_err126 != nil {
-		return false, thrift.WrapTException(_write_err126)
+	if _write_err172 != nil {
+		return false, thrift.WrapTException(_write_err172)
+	}
+	return true, err
+}
+
+type metastoreProcessorNextPage struct {
+	handler Metastore
+}
+
+func (p *metastoreProcessorNextPage) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	var _write_err174 error
+	args := MetastoreNextPageArgs{}
+	if err2 := args.Read(ctx, iprot); err2 != nil {
+		iprot.ReadMessageEnd(ctx)
+		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
+		oprot.WriteMessageBegin(ctx, "nextPage", thrift.EXCEPTION, seqId)
+		x.Write(ctx, oprot)
+		oprot.WriteMessageEnd(ctx)
+		oprot.Flush(ctx)
+		return false, thrift.WrapTException(err2)
+	}
+	iprot.ReadMessageEnd(ctx)
+
+	tickerCancel := func() {}
+	// Start a goroutine to do server side connectivity check.
+	if thrift.ServerConnectivityCheckInterval > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		var tickerCtx context.Context
+		tickerCtx, tickerCancel = context.WithCancel(context.Background())
+		defer tickerCancel()
+		go func(ctx context.Context, cancel context.CancelFunc) {
+			ticker := time.NewTicker(thrift.ServerConnectivityCheckInterval)
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-ticker.C:
+					if !iprot.Transport().IsOpen() {
+						cancel()
+						return
+					}
+				}
+			}
+		}(tickerCtx, cancel)
+	}
+
+	result := MetastoreNextPageResult{}
+	if retval, err2 := p.handler.NextPage(ctx, args.Token); err2 != nil {
+		tickerCancel()
+		err = thrift.WrapTException(err2)
+		switch v := err2.(type) {
+		case *MetaError:
+			result.Error = v
+		default:
+			if errors.Is(err2, thrift.ErrAbandonRequest) {
+				return false, thrift.WrapTException(err2)
+			}
+			_exc175 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing nextPage: "+err2.Error())
+			if err2 := oprot.WriteMessageBegin(ctx, "nextPage", thrift.EXCEPTION, seqId); err2 != nil {
+				_write_err174 = thrift.WrapTException(err2)
+			}
+			if err2 := _exc175.Write(ctx, oprot); _write_err174 == nil && err2 != nil {
+				_write_err174 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err174 == nil && err2 != nil {
+				_write_err174 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.Flush(ctx); _write_err174 == nil && err2 != nil {
+				_write_err174 = thrift.WrapTException(err2)
+			}
+			if _write_err174 != nil {
+				return false, thrift.WrapTException(_write_err174)
+			}
+			return true, err
+		}
+	} else {
+		result.Success = retval
+	}
+	tickerCancel()
+	if err2 := oprot.WriteMessageBegin(ctx, "nextPage", thrift.REPLY, seqId); err2 != nil {
+		_write_err174 = thrift.WrapTException(err2)
+	}
+	if err2 := result.Write(ctx, oprot); _write_err174 == nil && err2 != nil {
+		_write_err174 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err174 == nil && err2 != nil {
+		_write_err174 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.Flush(ctx); _write_err174 == nil && err2 != nil {
+		_write_err174 = thrift.WrapTException(err2)
+	}
+	if _write_err174 != nil {
+		return false, thrift.WrapTException(_write_err174)
 	}
 	return true, err
 }
@@ -30002,7 +41222,7 @@ type metastoreProcessorStanding struct {
 }
 
 func (p *metastoreProcessorStanding) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err128 error
+	var _write_err176 error
 	args := MetastoreStandingArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -30052,21 +41272,21 @@ func (p *metastoreProcessorStanding) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc129 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing standing: "+err2.Error())
+			_exc177 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing standing: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "standing", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err128 = thrift.WrapTException(err2)
+				_write_err176 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc129.Write(ctx, oprot); _write_err128 == nil && err2 != nil {
-				_write_err128 = thrift.WrapTException(err2)
+			if err2 := _exc177.Write(ctx, oprot); _write_err176 == nil && err2 != nil {
+				_write_err176 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err128 == nil && err2 != nil {
-				_write_err128 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err176 == nil && err2 != nil {
+				_write_err176 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err128 == nil && err2 != nil {
-				_write_err128 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err176 == nil && err2 != nil {
+				_write_err176 = thrift.WrapTException(err2)
 			}
-			if _write_err128 != nil {
-				return false, thrift.WrapTException(_write_err128)
+			if _write_err176 != nil {
+				return false, thrift.WrapTException(_write_err176)
 			}
 			return true, err
 		}
@@ -30075,19 +41295,19 @@ func (p *metastoreProcessorStanding) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "standing", thrift.REPLY, seqId); err2 != nil {
-		_write_err128 = thrift.WrapTException(err2)
+		_write_err176 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err128 == nil && err2 != nil {
-		_write_err128 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err176 == nil && err2 != nil {
+		_write_err176 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err128 == nil && err2 != nil {
-		_write_err128 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err176 == nil && err2 != nil {
+		_write_err176 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err128 == nil && err2 != nil {
-		_write_err128 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err176 == nil && err2 != nil {
+		_write_err176 = thrift.WrapTException(err2)
 	}
-	if _write_err128 != nil {
-		return false, thrift.WrapTException(_write_err128)
+	if _write_err176 != nil {
+		return false, thrift.WrapTException(_write_err176)
 	}
 	return true, err
 }
@@ -30097,7 +41317,7 @@ type metastoreProcessorHeartbeat struct {
 }
 
 func (p *metastoreProcessorHeartbeat) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err130 error
+	var _write_err178 error
 	args := MetastoreHeartbeatArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -30147,21 +41367,21 @@ func (p *metastoreProcessorHeartbeat) Process(ctx context.Context, seqId int32, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc131 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing heartbeat: "+err2.Error())
+			_exc179 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing heartbeat: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "heartbeat", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err130 = thrift.WrapTException(err2)
+				_write_err178 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc131.Write(ctx, oprot); _write_err130 == nil && err2 != nil {
-				_write_err130 = thrift.WrapTException(err2)
+			if err2 := _exc179.Write(ctx, oprot); _write_err178 == nil && err2 != nil {
+				_write_err178 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err130 == nil && err2 != nil {
-				_write_err130 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err178 == nil && err2 != nil {
+				_write_err178 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err130 == nil && err2 != nil {
-				_write_err130 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err178 == nil && err2 != nil {
+				_write_err178 = thrift.WrapTException(err2)
 			}
-			if _write_err130 != nil {
-				return false, thrift.WrapTException(_write_err130)
+			if _write_err178 != nil {
+				return false, thrift.WrapTException(_write_err178)
 			}
 			return true, err
 		}
@@ -30170,19 +41390,19 @@ func (p *metastoreProcessorHeartbeat) Process(ctx context.Context, seqId int32, 
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "heartbeat", thrift.REPLY, seqId); err2 != nil {
-		_write_err130 = thrift.WrapTException(err2)
+		_write_err178 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err130 == nil && err2 != nil {
-		_write_err130 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err178 == nil && err2 != nil {
+		_write_err178 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err130 == nil && err2 != nil {
-		_write_err130 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err178 == nil && err2 != nil {
+		_write_err178 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err130 == nil && err2 != nil {
-		_write_err130 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err178 == nil && err2 != nil {
+		_write_err178 = thrift.WrapTException(err2)
 	}
-	if _write_err130 != nil {
-		return false, thrift.WrapTException(_write_err130)
+	if _write_err178 != nil {
+		return false, thrift.WrapTException(_write_err178)
 	}
 	return true, err
 }
@@ -30192,7 +41412,7 @@ type metastoreProcessorHealth struct {
 }
 
 func (p *metastoreProcessorHealth) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err132 error
+	var _write_err180 error
 	args := MetastoreHealthArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -30242,21 +41462,21 @@ func (p *metastoreProcessorHealth) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc133 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing health: "+err2.Error())
+			_exc181 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing health: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "health", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err132 = thrift.WrapTException(err2)
+				_write_err180 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc133.Write(ctx, oprot); _write_err132 == nil && err2 != nil {
-				_write_err132 = thrift.WrapTException(err2)
+			if err2 := _exc181.Write(ctx, oprot); _write_err180 == nil && err2 != nil {
+				_write_err180 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err132 == nil && err2 != nil {
-				_write_err132 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err180 == nil && err2 != nil {
+				_write_err180 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err132 == nil && err2 != nil {
-				_write_err132 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err180 == nil && err2 != nil {
+				_write_err180 = thrift.WrapTException(err2)
 			}
-			if _write_err132 != nil {
-				return false, thrift.WrapTException(_write_err132)
+			if _write_err180 != nil {
+				return false, thrift.WrapTException(_write_err180)
 			}
 			return true, err
 		}
@@ -30265,19 +41485,19 @@ func (p *metastoreProcessorHealth) Process(ctx context.Context, seqId int32, ipr
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "health", thrift.REPLY, seqId); err2 != nil {
-		_write_err132 = thrift.WrapTException(err2)
+		_write_err180 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err132 == nil && err2 != nil {
-		_write_err132 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err180 == nil && err2 != nil {
+		_write_err180 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err132 == nil && err2 != nil {
-		_write_err132 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err180 == nil && err2 != nil {
+		_write_err180 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err132 == nil && err2 != nil {
-		_write_err132 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err180 == nil && err2 != nil {
+		_write_err180 = thrift.WrapTException(err2)
 	}
-	if _write_err132 != nil {
-		return false, thrift.WrapTException(_write_err132)
+	if _write_err180 != nil {
+		return false, thrift.WrapTException(_write_err180)
 	}
 	return true, err
 }
@@ -30287,7 +41507,7 @@ type metastoreProcessorDrain struct {
 }
 
 func (p *metastoreProcessorDrain) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err134 error
+	var _write_err182 error
 	args := MetastoreDrainArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -30337,21 +41557,21 @@ func (p *metastoreProcessorDrain) Process(ctx context.Context, seqId int32, ipro
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc135 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing drain: "+err2.Error())
+			_exc183 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing drain: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "drain", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err134 = thrift.WrapTException(err2)
+				_write_err182 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc135.Write(ctx, oprot); _write_err134 == nil && err2 != nil {
-				_write_err134 = thrift.WrapTException(err2)
+			if err2 := _exc183.Write(ctx, oprot); _write_err182 == nil && err2 != nil {
+				_write_err182 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err134 == nil && err2 != nil {
-				_write_err134 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err182 == nil && err2 != nil {
+				_write_err182 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err134 == nil && err2 != nil {
-				_write_err134 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err182 == nil && err2 != nil {
+				_write_err182 = thrift.WrapTException(err2)
 			}
-			if _write_err134 != nil {
-				return false, thrift.WrapTException(_write_err134)
+			if _write_err182 != nil {
+				return false, thrift.WrapTException(_write_err182)
 			}
 			return true, err
 		}
@@ -30360,19 +41580,19 @@ func (p *metastoreProcessorDrain) Process(ctx context.Context, seqId int32, ipro
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "drain", thrift.REPLY, seqId); err2 != nil {
-		_write_err134 = thrift.WrapTException(err2)
+		_write_err182 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err134 == nil && err2 != nil {
-		_write_err134 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err182 == nil && err2 != nil {
+		_write_err182 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err134 == nil && err2 != nil {
-		_write_err134 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err182 == nil && err2 != nil {
+		_write_err182 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err134 == nil && err2 != nil {
-		_write_err134 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err182 == nil && err2 != nil {
+		_write_err182 = thrift.WrapTException(err2)
 	}
-	if _write_err134 != nil {
-		return false, thrift.WrapTException(_write_err134)
+	if _write_err182 != nil {
+		return false, thrift.WrapTException(_write_err182)
 	}
 	return true, err
 }
@@ -30382,7 +41602,7 @@ type metastoreProcessorForget struct {
 }
 
 func (p *metastoreProcessorForget) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err136 error
+	var _write_err184 error
 	args := MetastoreForgetArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -30432,21 +41652,21 @@ func (p *metastoreProcessorForget) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc137 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing forget: "+err2.Error())
+			_exc185 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing forget: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "forget", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err136 = thrift.WrapTException(err2)
+				_write_err184 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc137.Write(ctx, oprot); _write_err136 == nil && err2 != nil {
-				_write_err136 = thrift.WrapTException(err2)
+			if err2 := _exc185.Write(ctx, oprot); _write_err184 == nil && err2 != nil {
+				_write_err184 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err136 == nil && err2 != nil {
-				_write_err136 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err184 == nil && err2 != nil {
+				_write_err184 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err136 == nil && err2 != nil {
-				_write_err136 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err184 == nil && err2 != nil {
+				_write_err184 = thrift.WrapTException(err2)
 			}
-			if _write_err136 != nil {
-				return false, thrift.WrapTException(_write_err136)
+			if _write_err184 != nil {
+				return false, thrift.WrapTException(_write_err184)
 			}
 			return true, err
 		}
@@ -30455,19 +41675,19 @@ func (p *metastoreProcessorForget) Process(ctx context.Context, seqId int32, ipr
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "forget", thrift.REPLY, seqId); err2 != nil {
-		_write_err136 = thrift.WrapTException(err2)
+		_write_err184 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err136 == nil && err2 != nil {
-		_write_err136 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err184 == nil && err2 != nil {
+		_write_err184 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err136 == nil && err2 != nil {
-		_write_err136 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err184 == nil && err2 != nil {
+		_write_err184 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err136 == nil && err2 != nil {
-		_write_err136 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err184 == nil && err2 != nil {
+		_write_err184 = thrift.WrapTException(err2)
 	}
-	if _write_err136 != nil {
-		return false, thrift.WrapTException(_write_err136)
+	if _write_err184 != nil {
+		return false, thrift.WrapTException(_write_err184)
 	}
 	return true, err
 }
@@ -30559,11 +41779,11 @@ func (p *MetastoreProposeArgs) ReadField2(ctx context.Context, iprot thrift.TPro
 	tSlice := make([]*Command, 0, size)
 	p.Commands = tSlice
 	for i := 0; i < size; i++ {
-		_elem138 := &Command{}
-		if err := _elem138.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem138), err)
+		_elem186 := &Command{}
+		if err := _elem186.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem186), err)
 		}
-		p.Commands = append(p.Commands, _elem138)
+		p.Commands = append(p.Commands, _elem186)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -31132,6 +42352,265 @@ func (p *MetastoreWatchResult) String() string {
 		return "<nil>"
 	}
 	return fmt.Sprintf("MetastoreWatchResult(%+v)", *p)
+}
+
+// Attributes:
+//   - Token
+type MetastoreNextPageArgs struct {
+	Token int64 `thrift:"token,1" db:"token" json:"token"`
+}
+
+func NewMetastoreNextPageArgs() *MetastoreNextPageArgs {
+	return &MetastoreNextPageArgs{}
+}
+
+func (p *MetastoreNextPageArgs) GetToken() int64 {
+	return p.Token
+}
+func (p *MetastoreNextPageArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *MetastoreNextPageArgs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Token = v
+	}
+	return nil
+}
+
+func (p *MetastoreNextPageArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "nextPage_args"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *MetastoreNextPageArgs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "token", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:token: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Token)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.token (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:token: ", p), err)
+	}
+	return err
+}
+
+func (p *MetastoreNextPageArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("MetastoreNextPageArgs(%+v)", *p)
+}
+
+// Attributes:
+//   - Success
+//   - Error
+type MetastoreNextPageResult struct {
+	Success *Update    `thrift:"success,0" db:"success" json:"success,omitempty"`
+	Error   *MetaError `thrift:"error,1" db:"error" json:"error,omitempty"`
+}
+
+func NewMetastoreNextPageResult() *MetastoreNextPageResult {
+	return &MetastoreNextPageResult{}
+}
+
+var MetastoreNextPageResult_Success_DEFAULT *Update
+
+func (p *MetastoreNextPageResult) GetSuccess() *Update {
+	if !p.IsSetSuccess() {
+		return MetastoreNextPageResult_Success_DEFAULT
+	}
+	return p.Success
+}
+
+var MetastoreNextPageResult_Error_DEFAULT *MetaError
+
+func (p *MetastoreNextPageResult) GetError() *MetaError {
+	if !p.IsSetError() {
+		return MetastoreNextPageResult_Error_DEFAULT
+	}
+	return p.Error
+}
+func (p *MetastoreNextPageResult) IsSetSuccess() bool {
+	return p.Success != nil
+}
+
+func (p *MetastoreNextPageResult) IsSetError() bool {
+	return p.Error != nil
+}
+
+func (p *MetastoreNextPageResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 0:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField0(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *MetastoreNextPageResult) ReadField0(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Success = &Update{}
+	if err := p.Success.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Success), err)
+	}
+	return nil
+}
+
+func (p *MetastoreNextPageResult) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Error = &MetaError{}
+	if err := p.Error.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
+	}
+	return nil
+}
+
+func (p *MetastoreNextPageResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "nextPage_result"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField0(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *MetastoreNextPageResult) writeField0(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetSuccess() {
+		if err := oprot.WriteFieldBegin(ctx, "success", thrift.STRUCT, 0); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 0:success: ", p), err)
+		}
+		if err := p.Success.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Success), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 0:success: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *MetastoreNextPageResult) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetError() {
+		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
+		}
+		if err := p.Error.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Error), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 1:error: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *MetastoreNextPageResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("MetastoreNextPageResult(%+v)", *p)
 }
 
 // Attributes:
@@ -32816,17 +44295,17 @@ func NewPeerClient(c thrift.TClient) *PeerClient {
 // Parameters:
 //   - Caller
 func (p *PeerClient) Hello(ctx context.Context, caller *Greeting) (_r *Greeting, _err error) {
-	var _args139 PeerHelloArgs
-	_args139.Caller = caller
-	var _result141 PeerHelloResult
-	var _meta140 thrift.ResponseMeta
-	_meta140, _err = p.Client_().Call(ctx, "hello", &_args139, &_result141)
-	p.SetLastResponseMeta_(_meta140)
+	var _args187 PeerHelloArgs
+	_args187.Caller = caller
+	var _result189 PeerHelloResult
+	var _meta188 thrift.ResponseMeta
+	_meta188, _err = p.Client_().Call(ctx, "hello", &_args187, &_result189)
+	p.SetLastResponseMeta_(_meta188)
 	if _err != nil {
 		return
 	}
-	if _ret142 := _result141.GetSuccess(); _ret142 != nil {
-		return _ret142, nil
+	if _ret190 := _result189.GetSuccess(); _ret190 != nil {
+		return _ret190, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "hello failed: unknown result")
 }
@@ -32836,9 +44315,9 @@ type PeerProcessor struct {
 }
 
 func NewPeerProcessor(handler Peer) *PeerProcessor {
-	self143 := &PeerProcessor{NewMetastoreProcessor(handler)}
-	self143.AddToProcessorMap("hello", &peerProcessorHello{handler: handler})
-	return self143
+	self191 := &PeerProcessor{NewMetastoreProcessor(handler)}
+	self191.AddToProcessorMap("hello", &peerProcessorHello{handler: handler})
+	return self191
 }
 
 type peerProcessorHello struct {
@@ -32846,7 +44325,7 @@ type peerProcessorHello struct {
 }
 
 func (p *peerProcessorHello) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err144 error
+	var _write_err192 error
 	args := PeerHelloArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -32892,21 +44371,21 @@ func (p *peerProcessorHello) Process(ctx context.Context, seqId int32, iprot, op
 		if errors.Is(err2, thrift.ErrAbandonRequest) {
 			return false, thrift.WrapTException(err2)
 		}
-		_exc145 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing hello: "+err2.Error())
+		_exc193 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing hello: "+err2.Error())
 		if err2 := oprot.WriteMessageBegin(ctx, "hello", thrift.EXCEPTION, seqId); err2 != nil {
-			_write_err144 = thrift.WrapTException(err2)
+			_write_err192 = thrift.WrapTException(err2)
 		}
-		if err2 := _exc145.Write(ctx, oprot); _write_err144 == nil && err2 != nil {
-			_write_err144 = thrift.WrapTException(err2)
+		if err2 := _exc193.Write(ctx, oprot); _write_err192 == nil && err2 != nil {
+			_write_err192 = thrift.WrapTException(err2)
 		}
-		if err2 := oprot.WriteMessageEnd(ctx); _write_err144 == nil && err2 != nil {
-			_write_err144 = thrift.WrapTException(err2)
+		if err2 := oprot.WriteMessageEnd(ctx); _write_err192 == nil && err2 != nil {
+			_write_err192 = thrift.WrapTException(err2)
 		}
-		if err2 := oprot.Flush(ctx); _write_err144 == nil && err2 != nil {
-			_write_err144 = thrift.WrapTException(err2)
+		if err2 := oprot.Flush(ctx); _write_err192 == nil && err2 != nil {
+			_write_err192 = thrift.WrapTException(err2)
 		}
-		if _write_err144 != nil {
-			return false, thrift.WrapTException(_write_err144)
+		if _write_err192 != nil {
+			return false, thrift.WrapTException(_write_err192)
 		}
 		return true, err
 	} else {
@@ -32914,19 +44393,19 @@ func (p *peerProcessorHello) Process(ctx context.Context, seqId int32, iprot, op
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "hello", thrift.REPLY, seqId); err2 != nil {
-		_write_err144 = thrift.WrapTException(err2)
+		_write_err192 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err144 == nil && err2 != nil {
-		_write_err144 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err192 == nil && err2 != nil {
+		_write_err192 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err144 == nil && err2 != nil {
-		_write_err144 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err192 == nil && err2 != nil {
+		_write_err192 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err144 == nil && err2 != nil {
-		_write_err144 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err192 == nil && err2 != nil {
+		_write_err192 = thrift.WrapTException(err2)
 	}
-	if _write_err144 != nil {
-		return false, thrift.WrapTException(_write_err144)
+	if _write_err192 != nil {
+		return false, thrift.WrapTException(_write_err192)
 	}
 	return true, err
 }

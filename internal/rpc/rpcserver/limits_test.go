@@ -28,6 +28,11 @@ import (
 	"github.com/quire-mq/quire/internal/rpc/wire"
 )
 
+// serverReplies is how many bulky calls of clients can run at once.
+const serverReplies = serverReplyBytes / ReplyShare
+
+var largeReply = make([]byte, limits.MessageBytes)
+
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 // A pipeServer is a server on pipes, which hold no bytes and let time be faked. It borrows the
@@ -39,12 +44,14 @@ type pipeServer struct {
 	arrive  chan net.Conn
 	running atomic.Int64
 	metrics *prometheus.Registry
+	// silence is that of the pools made from now on.
+	silence time.Duration
 }
 
 func withPipeServer(t *testing.T, cfg Config, test func(*pipeServer)) {
 	t.Helper()
 	synctest.Test(t, func(t *testing.T) {
-		s := &pipeServer{t: t, arrive: make(chan net.Conn), metrics: prometheus.NewRegistry()}
+		s := &pipeServer{t: t, arrive: make(chan net.Conn), metrics: prometheus.NewRegistry(), silence: time.Hour}
 		cfg.Processor, cfg.Bulky, cfg.Logger = bookieapi.NewBookieProcessor(s), []string{"read"}, slog.New(slog.DiscardHandler)
 		cfg.Metrics = s.metrics
 		s.server = Serve(s, cfg)
@@ -67,13 +74,22 @@ func (*pipeServer) Append(context.Context, *bookieapi.AppendRequest) ([]*bookiea
 	return []*bookieapi.Refusal{}, nil
 }
 
-func (s *pipeServer) Read(context.Context, *bookieapi.ReadRequest) ([][]byte, error) {
+// Read replies with the request's MaxBytes or more, once it has reserved them.
+func (s *pipeServer) Read(ctx context.Context, r *bookieapi.ReadRequest) ([][]byte, error) {
+	size := max(int(r.MaxBytes), 2*smallFrame)
+	if err := ReserveReply(ctx, size); err != nil {
+		return nil, err
+	}
 	s.running.Add(1)
-	return [][]byte{make([]byte, 2*smallFrame)}, nil
+	return [][]byte{largeReply[:size]}, nil
 }
 
-func (s *pipeServer) Probe(ctx context.Context, _ string, _ []int64) ([]int64, error) {
+// Probe waits for its connection to end. It does so within Park if its bookie's name begins with "park".
+func (s *pipeServer) Probe(ctx context.Context, bookie string, _ []int64) ([]int64, error) {
 	s.running.Add(1)
+	if strings.HasPrefix(bookie, "park") {
+		Park(ctx, func() { <-ctx.Done() })
+	}
 	<-ctx.Done()
 	return nil, ctx.Err()
 }
@@ -103,7 +119,7 @@ func (s *pipeServer) pool(first ...[]byte) *rpc.Pool {
 			_, _ = near.Write(bytes)
 		}
 		return near, nil
-	}, time.Hour)
+	}, s.silence)
 	s.t.Cleanup(pool.Close)
 	return pool
 }
@@ -229,6 +245,74 @@ func TestUnreadRepliesAreBoundedAndMakeWay(t *testing.T) {
 		_, err := bookieapi.NewBookieClient(s.pool().Conn("")).Read(s.t.Context(), nil)
 		if s.must(err); time.Since(began) >= stallTimeout {
 			s.t.Errorf("a read waited %v", time.Since(began))
+		}
+	})
+}
+
+func largeRead() []byte {
+	return frameOf("read", &bookieapi.BookieReadArgs{Request: &bookieapi.ReadRequest{MaxBytes: limits.MessageBytes}})
+}
+
+func (s *pipeServer) readLarge(conn *rpc.Conn) error {
+	_, err := bookieapi.NewBookieClient(conn).Read(s.t.Context(), &bookieapi.ReadRequest{MaxBytes: limits.MessageBytes})
+	return err
+}
+
+func TestLargeRepliesAreBoundedInBytesAndConnectionsTakeTurns(t *testing.T) {
+	withPipeServer(t, Config{}, func(s *pipeServer) {
+		const fit = serverReplyBytes / limits.MessageBytes
+		for range fit {
+			s.connect(largeRead())
+		}
+		for range fit / 2 {
+			s.connect(bytes.Repeat(largeRead(), connBulkyCalls))
+		}
+		if got := s.running.Load(); got != fit {
+			s.t.Fatalf("%d replies have been made", got)
+		}
+		// The first connections are closed together. This call is then behind only one call of each of the others, once
+		// for its share and once for its size.
+		began := time.Now()
+		if s.must(s.readLarge(s.pool().Conn(""))); time.Since(began) > 2*(contendedStallTimeout+2*monitorInterval) {
+			s.t.Errorf("a read waited %v", time.Since(began))
+		}
+	})
+}
+
+func TestNodesShareABoundButNoneWaitsForAnother(t *testing.T) {
+	const size, nodes = limits.MessageBytes, 3
+	parkingLarge := frameOf("probe", &bookieapi.BookieProbeArgs{Bookie: strings.Repeat("x", size-smallFrame)})
+	for name, frame := range map[string][]byte{"requests": parkingLarge, "replies": largeRead()} {
+		t.Run(name, func(t *testing.T) {
+			withPipeServer(t, Config{}, func(s *pipeServer) {
+				for range nodes {
+					s.connect(frameOf(wire.PeerMethod, wire.Empty{}), frame, frame, frame)
+				}
+				if got := s.running.Load(); got > peerBytes/size+nodes {
+					s.t.Errorf("%d calls hold memory", got)
+				}
+				began := time.Now()
+				for _, conn := range []*rpc.Conn{s.pool().AsPeer().Conn(""), s.pool().Conn("")} {
+					for range 2 {
+						s.must(errors.Join(s.append(conn, size), s.readLarge(conn)))
+					}
+				}
+				if time.Since(began) > 0 {
+					s.t.Errorf("the calls waited %v", time.Since(began))
+				}
+				s.wantClosedAfter(2*stallTimeout, map[string]int{})
+			})
+		})
+	}
+}
+
+func TestANodesParkedCallsLeaveItsConnectionFreeForOthers(t *testing.T) {
+	withPipeServer(t, Config{}, func(s *pipeServer) {
+		const calls = 4 * connBytes / limits.GroupBytes
+		frame := frameOf("probe", &bookieapi.BookieProbeArgs{Bookie: "park" + strings.Repeat("x", limits.GroupBytes)})
+		s.connect(frameOf(wire.PeerMethod, wire.Empty{}), bytes.Repeat(frame, calls))
+		if got := s.running.Load(); got != calls {
+			s.t.Errorf("%d of %d calls have been read", got, calls)
 		}
 	})
 }

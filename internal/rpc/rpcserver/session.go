@@ -26,7 +26,7 @@ import (
 //
 // One goroutine at a time is its reader. The reader reads a request and runs the handler itself. Once the call no
 // longer needs to hold its place in the order, AllowNextRequest starts the next reader, and the old one ends with its
-// call. A call is thus never passed between goroutines. Replies are queued, and written by one more goroutine.
+// call. A call is thus never passed between goroutines. Replies are queued, and written by the goroutine in run.
 type session struct {
 	server *Server
 	conn   *netserve.Conn
@@ -36,65 +36,94 @@ type session struct {
 	memory *semaphore.Weighted
 	// bulkySlots holds an element for each bulky call whose reply may take memory.
 	bulkySlots chan struct{}
+	// replyTurn is held by the one call that waits for the server's quota of replies.
+	replyTurn *semaphore.Weighted
+	// lastReply is the size of the latest bulky call's reply.
+	lastReply atomic.Int64
+	// peerQuotas is set at a node's first request. Only the reader uses it.
+	peerQuotas *quotas
 	readers    sync.WaitGroup
 	// largestFrame is the size of the largest frame so far. Only the reader uses it.
 	largestFrame int
+	// allowsHolds is set if the client has said so. Only the reader uses it.
+	allowsHolds bool
+	holder      holder
+	// other is set if the first frame was not Thrift's. Only the reader uses these.
+	other Protocol
+	begun bool
+	// lastQueued is closed once the latest reply in the other protocol has been queued.
+	lastQueued chan struct{}
 	// unanswered counts the calls that have been read, and whose replies have yet to be queued.
 	unanswered atomic.Int32
 
 	// pinged is set once the client has pinged.
 	pinged atomic.Bool
+	// pongQueued lets only one unsolicited reply be queued, so that they do not pile up for a client that reads nothing.
+	pongQueued atomic.Bool
 	// busy is set while the reader is not waiting for input.
 	busy atomic.Bool
 	// holdsPartialFrame is set while the reader has reserved bytes of the server's for a frame that is not yet whole.
 	holdsPartialFrame atomic.Bool
 	reading, writing  stallTimer
+	// waiting runs while a call that Waits holds some of what all clients share.
+	waiting stallTimer
+	checks  checks
 }
+
+// firstReadBuffer is the size of a session's read buffer, until its client sends more than that at a time.
+const firstReadBuffer = 512
 
 func newSession(server *Server, conn *netserve.Conn) *session {
 	return &session{
 		server:     server,
 		conn:       conn,
-		in:         bufio.NewReaderSize(conn.Reader(), wire.ReadBuffer),
+		in:         bufio.NewReaderSize(conn.Reader(), firstReadBuffer),
 		out:        wire.NewWriteQueue(),
 		memory:     semaphore.NewWeighted(connBytes),
 		bulkySlots: make(chan struct{}, connBulkyCalls),
+		replyTurn:  semaphore.NewWeighted(1),
+		checks:     checks{lastActive: conn.LastActive()},
 	}
 }
 
 // run serves the connection until ctx ends, and then until its handlers have returned and their replies are written.
 func (s *session) run(ctx context.Context) {
-	var writer sync.WaitGroup
-	writer.Go(func() { s.out.Run(s.writeReplies, s.conn.Cancel) })
+	s.server.addSession(s)
 	s.startReader(ctx)
-	s.monitor(ctx)
+	context.AfterFunc(ctx, func() { s.end(context.Cause(ctx)) })
+	s.out.Run(s.writeReplies, s.conn.Cancel)
+}
 
+// end stops the reading, waits for the handlers, and then lets run return.
+func (s *session) end(cause error) {
+	s.server.removeSession(s)
 	socket := s.conn.Socket
 	_ = socket.SetReadDeadline(time.Now())
 	// With TLS a read may be writing, to send an alert or change keys.
 	_ = socket.SetWriteDeadline(time.Now().Add(netserve.FlushTimeout))
-	if errors.Is(context.Cause(ctx), netserve.Stalled) {
+	if errors.Is(cause, netserve.Stalled) {
 		_ = socket.Close()
 	}
 	s.readers.Wait()
 	_ = socket.SetWriteDeadline(time.Now().Add(netserve.FlushTimeout))
 	s.out.Close()
-	writer.Wait()
 }
 
 func (s *session) startReader(ctx context.Context) {
 	s.readers.Go(func() { s.serveCalls(ctx) })
 }
 
-// A reader is the state of one goroutine in serveCalls. AllowNextRequest and Park find it in the handler's context.
+// A reader is the state of one goroutine in serveCalls. AllowNextRequest, Park and Hold find it in the
+// handler's context.
 type reader struct {
 	session *session
 	// ctx is the session's, for starting the next reader.
 	ctx context.Context
 	// replaced is set once the next reader has been started.
 	replaced bool
-	// bulky is the current request, while it holds one of the session's bulky slots.
-	bulky *request
+	// request is the one that is being served. bulky is set while it holds one of the session's bulky slots.
+	request *request
+	bulky   bool
 }
 
 type readerKey struct{}
@@ -110,21 +139,45 @@ func (s *session) serveCalls(ctx context.Context) {
 			return
 		}
 		s.unanswered.Add(1)
-		reply, size := s.dispatch(callCtx, rd, r)
-		if size <= smallFrame {
-			r.reply.release()
+		rd.request = r
+		if !s.begun && s.server.cfg.Other != nil {
+			s.other = s.server.cfg.Other(r.frame, s.conn.Socket.RemoteAddr())
 		}
-		holdsBulkySlot := rd.bulky != nil
+		s.begun = true
+		dispatch := s.dispatch
+		if s.other != nil {
+			dispatch = s.dispatchOther
+		}
+		reply, size := dispatch(callCtx, rd, r)
+		s.holder.answered(rd)
+		rd.request = nil // The frame must not stay in memory while the connection is idle.
+		r.trimReply(size)
+		holdsBulkySlot := rd.bulky
+		rd.bulky = false
+		if holdsBulkySlot {
+			s.lastReply.Store(int64(size))
+		}
 		s.out.Put(reply, func() {
 			if holdsBulkySlot {
 				<-s.bulkySlots
 			}
 			r.release()
 			s.conn.EndRequest(r.cost())
-			s.memory.Release(r.cost())
+			s.releaseMemory(r)
 			s.server.frames.put(r.frame)
 		})
+		if r.queued != nil {
+			close(r.queued)
+		}
 		s.unanswered.Add(-1)
+	}
+}
+
+// releaseMemory gives back a request's share of the connection's memory. The second time it does nothing.
+func (s *session) releaseMemory(r *request) {
+	if !r.memoryReleased {
+		r.memoryReleased = true
+		s.memory.Release(r.cost())
 	}
 }
 
@@ -135,6 +188,7 @@ func (s *session) readRequest(ctx context.Context) (*request, error) {
 		return nil, err
 	}
 	size := int64(binary.BigEndian.Uint32(prefix[:]))
+	// Each connection may have a few small requests in progress without a token, and without using the shared limits.
 	guaranteed := size <= smallFrame && s.conn.InProgress()+size+callOverhead <= guaranteedBytes
 	switch {
 	case size > limits.FrameBytes:
@@ -147,7 +201,8 @@ func (s *session) readRequest(ctx context.Context) (*request, error) {
 	if err := s.memory.Acquire(ctx, size+callOverhead); err != nil {
 		return nil, err
 	}
-	r := s.server.newRequest(s.conn)
+	s.growReadBuffer(int(size))
+	r := s.newRequest()
 	if !guaranteed && size <= smallFrame {
 		err = r.call.grow(ctx, 1)
 	}
@@ -173,8 +228,17 @@ func (s *session) readPrefix() (prefix [wire.PrefixSize]byte, err error) {
 	return prefix, err
 }
 
-// readFrame reserves memory as the frame's bytes arrive, so that a false length reserves next to none. It goes by how
-// much the client has sent of this frame or of its largest so far, so a steady client's frames are never copied.
+// growReadBuffer makes room for a frame, or for several if they arrive together. The new buffer reads from the old one,
+// which gives up what it has and is bypassed from then on.
+func (s *session) growReadBuffer(frameSize int) {
+	if wanted := 2 * max(frameSize, s.in.Buffered()); wanted > s.in.Size() {
+		s.in = bufio.NewReaderSize(s.in, min(2*wanted, wire.ReadBuffer))
+	}
+}
+
+// readFrame reserves memory as the frame's bytes arrive, so that a false length reserves next to none. Each
+// reservation is a multiple of the bytes received of this frame, or of the connection's largest earlier frame if that
+// is more. So if a client's frames are of similar size, each gets its whole buffer at once and is never copied.
 func (s *session) readFrame(ctx context.Context, r *request, size int) error {
 	defer s.holdsPartialFrame.Store(false)
 	defer s.reading.stop()
@@ -204,7 +268,7 @@ func (s *session) readFrame(ctx context.Context, r *request, size int) error {
 		}
 	}
 	s.largestFrame = max(s.largestFrame, size)
-	if r.bytes.amount+r.overflow.amount > 0 {
+	if !r.peer && r.bytes.amount+r.overflow.amount > 0 {
 		s.server.largeFramesRead.Add(1)
 	}
 	return nil
@@ -229,6 +293,9 @@ const httpRejection = "HTTP/1.0 400 Bad Request\r\nContent-Type: text/plain\r\n\
 
 // rejectFrame explains why a frame will not be read, in the protocol that its sender most likely speaks.
 func (s *session) rejectFrame(prefix [wire.PrefixSize]byte, message string) {
+	if s.other != nil {
+		return // Only Thrift can say why.
+	}
 	reply := exception("", wire.Unsolicited, thrift.PROTOCOL_ERROR, message)
 	if slices.Contains([]string{"GET ", "HEAD", "POST", "PUT "}, string(prefix[:])) {
 		reply = net.Buffers{[]byte(httpRejection)}
@@ -248,6 +315,12 @@ func (s *session) dispatch(ctx context.Context, rd *reader, r *request) (reply n
 		message := "not a message in Thrift's binary protocol: " + err.Error()
 		return exception("", wire.Unsolicited, thrift.PROTOCOL_ERROR, message), 0
 	}
+	// A held call must have nothing that other connections may be waiting for.
+	if s.allowsHolds && len(r.frame) <= smallFrame && r.call.amount == 0 {
+		s.holder.setLatest(rd, seq)
+	} else {
+		s.holder.setLatest(nil, 0)
+	}
 	if method == wire.PingMethod || method == wire.PeerMethod {
 		s.handlePing(ctx, method, args)
 		return pong(seq), 0
@@ -264,7 +337,7 @@ func (s *session) dispatch(ctx context.Context, rd *reader, r *request) (reply n
 	if bulky || !slices.Contains(cfg.Ordered, method) {
 		rd.allowNext()
 	}
-	if bulky && !rd.acquireBulkySlot(ctx, r) {
+	if bulky && !rd.acquireBulkySlot(ctx, s.expectedReply()) {
 		return exception(method, seq, thrift.INTERNAL_ERROR, "the connection is closing"), 0
 	}
 
@@ -288,6 +361,7 @@ func (s *session) handlePing(ctx context.Context, method string, args *wire.Deco
 		var hello wire.Hello
 		_ = hello.Read(ctx, args) // Without an id, the connection stands alone.
 		s.conn.SetClient(hello.ClientID, hello.Control)
+		s.allowsHolds = hello.AllowsHolds
 	}
 }
 
@@ -317,25 +391,35 @@ func (rd *reader) allowNext() {
 }
 
 // Park gives up a bulky call's slot (see Config.Bulky) while wait runs, so that an idle long poll keeps no other call
-// waiting. The handler calls it from its own goroutine, and must hold no large reply meanwhile.
+// waiting. The handler calls it from its own goroutine, and should build its reply only afterwards. A lease call parks
+// too, but takes its jobs during the wait, so only the queue's limit on leased messages bounds their memory.
+//
+// A node's call also gives up its request's memory, since all the calls that the node forwards share one connection.
+// That node goes on counting its client's request.
 func Park(ctx context.Context, wait func()) {
-	if rd, ok := ctx.Value(readerKey{}).(*reader); ok && rd.bulky != nil {
-		r := rd.bulky
+	rd, ok := ctx.Value(readerKey{}).(*reader)
+	if ok && rd.request.peer {
+		rd.request.bytes.release()
+		rd.request.overflow.release()
+		rd.session.releaseMemory(rd.request)
+	}
+	if ok && rd.bulky {
+		reserved := max(rd.request.reply.amount, ReplyShare)
 		<-rd.session.bulkySlots
-		rd.bulky = nil
-		r.reply.release()
-		defer rd.acquireBulkySlot(ctx, r)
+		rd.bulky = false
+		rd.request.releaseReply()
+		defer rd.acquireBulkySlot(ctx, reserved)
 	}
 	wait()
 }
 
-// acquireBulkySlot waits for one of the connection's slots, and then for one of the server's. It gives up when ctx
-// ends, since the reply will then not be kept.
-func (rd *reader) acquireBulkySlot(ctx context.Context, r *request) bool {
+// acquireBulkySlot waits for one of the connection's slots, and then for size bytes of the server's. It gives up when
+// ctx ends, since the reply will then not be kept.
+func (rd *reader) acquireBulkySlot(ctx context.Context, size int64) bool {
 	select {
 	case rd.session.bulkySlots <- struct{}{}:
-		rd.bulky = r
-		return r.reply.grow(ctx, 1) == nil
+		rd.bulky = true
+		return rd.reserveReply(ctx, size) == nil
 	case <-ctx.Done():
 		return false
 	}

@@ -98,16 +98,21 @@ func (e *Encoder) WriteI64(_ context.Context, value int64) error {
 // WriteBinary copies a small field, and makes a large one a part of the frame as it is.
 func (e *Encoder) WriteBinary(ctx context.Context, data []byte) error {
 	err := e.WriteI32(ctx, int32(len(data)))
+	e.Append(data)
+	return err
+}
+
+// Append is WriteBinary without the length, for a frame in another protocol.
+func (e *Encoder) Append(data []byte) {
 	if len(data) >= spliceSize {
 		e.endPart(e.tail.AvailableBuffer())
 		e.parts = append(e.parts, data)
-		return err
+		return
 	}
 	if e.tail.Available() < spliceSize+len(data) && e.tail.Len() >= pieceSize/8 {
 		e.endPart(make([]byte, 0, pieceSize))
 	}
 	_, _ = e.tail.Write(data) // A buffer takes any bytes.
-	return err
 }
 
 // endPart moves the tail to the parts, and begins a new one in next.

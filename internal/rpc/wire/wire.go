@@ -10,6 +10,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/apache/thrift/lib/go/thrift"
 )
@@ -27,6 +28,13 @@ const (
 	PeerMethod = "peer"
 	// Unsolicited is the sequence id of a reply that answers no call.
 	Unsolicited = 0
+
+	// Keepalive is the type of the message by which a server says that it is holding a long poll beyond its wait. The
+	// message has that call's sequence id. The first is sent when the wait ends, and another in each KeepaliveInterval.
+	Keepalive = thrift.ONEWAY
+	// KeepaliveInterval is as long as a broker may be silent before its partitions move, so a client could do nothing
+	// sooner.
+	KeepaliveInterval = 3 * time.Second
 
 	// TooManyConnections is the type of the exception with which a full server refuses a connection. It promises that
 	// none of the connection's unanswered calls has run. Thrift's own types are below 100.
@@ -60,11 +68,14 @@ type Hello struct {
 	ClientID int64
 	// Control marks the connection that carries the client's short calls.
 	Control bool
+	// AllowsHolds says that the client understands keepalives, and so that its long polls may be held.
+	AllowsHolds bool
 }
 
 const (
 	clientIDField = 1
 	controlField  = 2
+	holdsField    = 3
 )
 
 // Write implements thrift.TStruct.
@@ -72,6 +83,7 @@ func (h *Hello) Write(ctx context.Context, p thrift.TProtocol) error {
 	return errors.Join(
 		p.WriteFieldBegin(ctx, "id", thrift.I64, clientIDField), p.WriteI64(ctx, h.ClientID),
 		p.WriteFieldBegin(ctx, "control", thrift.BOOL, controlField), p.WriteBool(ctx, h.Control),
+		p.WriteFieldBegin(ctx, "holds", thrift.BOOL, holdsField), p.WriteBool(ctx, h.AllowsHolds),
 		p.WriteFieldStop(ctx),
 	)
 }
@@ -87,6 +99,8 @@ func (h *Hello) Read(ctx context.Context, p thrift.TProtocol) error {
 			h.ClientID, err = p.ReadI64(ctx)
 		case field == controlField && kind == thrift.BOOL:
 			h.Control, err = p.ReadBool(ctx)
+		case field == holdsField && kind == thrift.BOOL:
+			h.AllowsHolds, err = p.ReadBool(ctx)
 		default:
 			err = p.Skip(ctx, kind)
 		}

@@ -12,13 +12,11 @@ import (
 	"log/slog"
 	"path/filepath"
 	"slices"
-	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/quire-mq/quire/bookie"
 	"github.com/quire-mq/quire/broker"
-	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/node"
 	"github.com/quire-mq/quire/metastore"
@@ -71,8 +69,8 @@ func Launch(ctx context.Context, cfg Config, role metaapi.Role, dir string, meta
 type Cluster struct {
 	// Brokers holds the brokers' addresses.
 	Brokers []string
-
-	servers []Server
+	// Nodes has the metastore node, then the bookies, and then the brokers.
+	Nodes []*Node
 }
 
 // Start returns a cluster whose nodes are all ready. They keep their data under dir, in "metastore", "bookie",
@@ -88,12 +86,12 @@ func Start(ctx context.Context, dir string, bookies, brokers int, cfg Config) (*
 func (c *Cluster) start(ctx context.Context, dir string, bookies, brokers int, cfg Config) error {
 	var metastores []string
 	launch := func(role metaapi.Role, name string) (addr string, err error) {
-		server, err := Launch(ctx, cfg, role, filepath.Join(dir, name), metastores)
+		n, err := newNode(ctx, cfg, role, filepath.Join(dir, name), metastores)
 		if err != nil {
 			return "", err
 		}
-		c.servers = append(c.servers, server)
-		return server.Addr(), nil
+		c.Nodes = append(c.Nodes, n)
+		return n.Addr(), n.Start(ctx)
 	}
 
 	addr, err := launch(metaapi.Role_METASTORE, "metastore")
@@ -117,15 +115,9 @@ func (c *Cluster) start(ctx context.Context, dir string, bookies, brokers int, c
 		}
 		c.Brokers = append(c.Brokers, addr)
 	}
-	return c.awaitReady(ctx)
-}
-
-func (c *Cluster) awaitReady(ctx context.Context) error {
-	for _, s := range c.servers {
-		for s.Ready() != nil {
-			if !backoff.Sleep(ctx, 2*time.Millisecond) {
-				return errors.Join(ctx.Err(), s.Ready())
-			}
+	for _, n := range c.Nodes {
+		if err := n.AwaitReady(ctx); err != nil {
+			return err
 		}
 	}
 	return nil
@@ -133,9 +125,9 @@ func (c *Cluster) awaitReady(ctx context.Context) error {
 
 // Close stops the nodes cleanly, the last started first. A second call does nothing.
 func (c *Cluster) Close() (err error) {
-	for _, s := range slices.Backward(c.servers) {
-		err = errors.Join(err, s.Close())
+	for _, n := range slices.Backward(c.Nodes) {
+		err = errors.Join(err, n.Stop(), n.port.close())
 	}
-	c.servers = nil
+	c.Nodes = nil
 	return err
 }

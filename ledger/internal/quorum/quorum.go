@@ -1,9 +1,8 @@
 // Package quorum holds the arithmetic of replication, free of I/O: when a
 // writer may acknowledge an entry, and where recovery may end a ledger.
 //
-// Both rest on one fact. An acknowledged entry is on A of the write set's N
-// bookies, so any N-A+1 of them include one that has it. Once that many are
-// fenced, the rest are too few to acknowledge anything more.
+// Both rest on one fact. An acknowledged entry is on a quorum, A, of the write set's N bookies, so any N-A+1 of them
+// include one that has it. Once that many are fenced, the rest are too few to acknowledge anything more.
 package quorum
 
 import "slices"
@@ -137,8 +136,8 @@ type Verdict struct {
 // of its write set. It reports false while a member without an answer may yet matter.
 //
 // The end is certain if fewer than a quorum can have confirmed an entry past it. A ledger must survive quorum-1 bad
-// disks. If fewer than that are known to be bad, the rest may be crashed members that have lost entries without knowing
-// it, so that many of the crashed members' answers are not counted.
+// disks. A crashed member may have lost entries without knowing it. So if B disks are known to be bad, up to quorum-1-B
+// of the crashed members' answers are not counted.
 func Decide(answers []Answer, quorum int) (Verdict, bool) {
 	var verdict Verdict
 	var count [kinds]int

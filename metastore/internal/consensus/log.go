@@ -16,7 +16,8 @@ import (
 )
 
 const (
-	// snapshotAfterBytes is how much the log grows before a snapshot is due, unless the snapshot is larger.
+	// A snapshot is due once the log has grown by snapshotAfterBytes, or by the last snapshot's size if that is more. So
+	// writing snapshots never costs much more than writing the log. A small one is also due after SnapshotEvery entries.
 	snapshotAfterBytes = 8 << 20
 	// trailingBytes bounds the entries that a snapshot leaves in the log, for followers that are a little behind.
 	trailingBytes = 2 << 20
@@ -29,7 +30,7 @@ const (
 	voteKey     = "LastVoteCand"
 )
 
-// A position is where a log ends.
+// A position is the term and index of a log's last entry.
 type position struct{ term, index int64 }
 
 // before reports whether a log that ends at p is less up to date than one that ends at q.
@@ -37,7 +38,7 @@ func (p position) before(q position) bool {
 	return p.term < q.term || p.term == q.term && p.index < q.index
 }
 
-// logContents is what a log file's records add up to.
+// logContents is the state and the entries that result from replaying a log file's records.
 type logContents struct {
 	state metaapi.LogState
 	// entries have consecutive indexes.
@@ -89,8 +90,8 @@ type logStore struct {
 	// soleVoter says that the Raft group had one voter when the log was opened.
 	soleVoter bool
 	fail      func(error)
-	// wrote is told when each successful write began.
-	wrote func(began time.Time)
+	// noteWrite is called after each successful write, with the time at which it began.
+	noteWrite func(began time.Time)
 	// snapshotDue is signalled when the log has grown enough for a snapshot.
 	snapshotDue wake.Signal
 
@@ -122,7 +123,7 @@ func (s *logStore) StoreLogs(entries []*raft.Log) error {
 	return s.write(stored, func(state *metaapi.LogState) { state.Writes++ })
 }
 
-// write stores entries, and the state as change leaves it. Neither is seen until it is durable.
+// write stores entries, and applies change to the state. Readers see neither until both are durable.
 //
 // change is called twice: first on the copy of the state that is written, and then on the state in memory. The copy
 // cannot simply replace that state, which may have been updated during the write.
@@ -133,7 +134,7 @@ func (s *logStore) write(entries []*metaapi.LogEntry, change func(*metaapi.LogSt
 		return s.err
 	}
 	began := time.Now()
-	if err := s.file.syncName(); err != nil {
+	if err := s.file.syncDirOnce(); err != nil {
 		return s.haltUnlessShortage(err)
 	}
 	s.mu.Lock()
@@ -152,13 +153,14 @@ func (s *logStore) write(entries []*metaapi.LogEntry, change func(*metaapi.LogSt
 	s.mu.Lock()
 	change(&s.state)
 	s.add(entries)
+	manyEntries := s.snapshotBytes < snapshotAfterBytes && s.last().index-s.snapshot.index > int64(s.trailing)
 	s.mu.Unlock()
-	s.wrote(began)
+	s.noteWrite(began)
 
 	if s.reserve.short.Load() {
-		limit = growthBytes
+		limit = growthBytes // The disk is short of space, so an earlier snapshot keeps the log small.
 	}
-	if s.file.end-s.rewrittenEnd > limit {
+	if manyEntries || s.file.end-s.rewrittenEnd > limit {
 		s.snapshotDue.Notify()
 	}
 	return nil
@@ -264,8 +266,9 @@ func (s *logStore) noteSnapshot(end position, bytes int64) {
 	}
 }
 
-// dropContradicted removes the entries under the snapshot if it shows that they were never committed. Raft leaves them,
-// and as a leader would send them on. Later entries stay until a leader replaces them, since Raft remembers the last.
+// dropContradicted removes the entries up to the snapshot's index if the log has another term there, which shows that
+// they cannot be trusted. Raft would keep them, and send them to followers if this node became the leader. Later
+// entries stay until a leader replaces them, since Raft caches the log's last index.
 func (s *logStore) dropContradicted() error {
 	s.writing.Lock()
 	defer s.writing.Unlock()
@@ -305,6 +308,7 @@ func (s *logStore) DeleteRange(from, to uint64) error {
 	if s.reserve.short.Load() {
 		room = 0
 	}
+	// The entries after to are kept. So are those just before it, for slow followers, up to a limit in bytes and count.
 	first := len(contents.entries)
 	for ; first > 0; first-- {
 		entry := contents.entries[first-1]
@@ -343,7 +347,7 @@ func (s *logStore) rewrite(contents logContents) error {
 	s.mu.Lock()
 	s.entries = contents.entries
 	s.mu.Unlock()
-	return file.syncName()
+	return file.syncDirOnce()
 }
 
 // refillIfShort refills a reserve that is short, in case the disk has room again.

@@ -22,9 +22,9 @@ import (
 //	record:  | size: 4 | wrapped(| salt: 8 | position: 8 | payload |) |
 //
 // Each is wrapped by logFormat, which adds a checksum. A record is synced, then the older header is given the record's
-// end and synced, and only then is the write acknowledged. So a bad record before that end is damage, and one after it
-// is a torn write that nobody was told of. A bad header costs nothing, since records are read for as far as they are
-// valid. The salt is the file's own, so nothing left on the disk can pass for a record.
+// end and synced, and only then is the write acknowledged. So a bad record before that end is damage, and a bad record
+// after it is a torn write that was never acknowledged. A bad header costs nothing, since records are read for as far
+// as they are valid. Each file has a random salt, so bytes left by an older file cannot pass for a record.
 const (
 	logName      = "raft.log"
 	recordsStart = 2 * disk.Block
@@ -41,10 +41,10 @@ type logFile struct {
 	salt    uint64
 	// end is where the next record goes, and size is how much is allocated.
 	end, size int64
-	// older says which of the two headers, 0 or 1, was written less recently. The next commit overwrites that one.
+	// older says which of the two headers, 0 or 1, was written less recently. The next append overwrites that one.
 	older int64
-	// named is set once the file's name is known to be durable.
-	named bool
+	// nameSynced is set once the file's name is known to be durable.
+	nameSynced bool
 }
 
 // A logImage is what a log file was found to hold.
@@ -118,7 +118,7 @@ func resumeLogFile(r *reserve, image *logImage) (*logFile, error) {
 	f.end = image.end - int64(len(image.tail))
 	f.size, err = file.Size()
 	if err == nil {
-		err = f.commit(image.tail)
+		err = f.appendWrapped(image.tail)
 	}
 	if err != nil {
 		return nil, errors.Join(err, file.Close())
@@ -127,7 +127,7 @@ func resumeLogFile(r *reserve, image *logImage) (*logFile, error) {
 }
 
 // createLogFile replaces any log file with one that has the given records. After an error the old file is still in
-// place. The new one's name is made durable by syncName.
+// place. The new one's name is made durable by syncDirOnce.
 func createLogFile(r *reserve, payloads ...[]byte) (*logFile, error) {
 	f := &logFile{reserve: r, salt: rand.Uint64()}
 	data := make([]byte, recordsStart)
@@ -159,21 +159,23 @@ func createLogFile(r *reserve, payloads ...[]byte) (*logFile, error) {
 
 func (f *logFile) header() []byte { return logFormat.Wrap(logLabel(f.salt, f.end)) }
 
-// syncName makes the file's name durable. It is the one step of an append that needs a descriptor.
-func (f *logFile) syncName() error {
-	if f.named {
+// syncDirOnce makes the file's name durable. No other step of an append needs a new file descriptor.
+func (f *logFile) syncDirOnce() error {
+	if f.nameSynced {
 		return nil
 	}
 	err := f.reserve.fs.SyncDir(f.reserve.dir)
-	f.named = err == nil
+	f.nameSynced = err == nil
 	return err
 }
 
 // append adds a record. After an error the file must not be appended to again.
-func (f *logFile) append(payload []byte) error { return f.commit(wrapRecord(f.salt, f.end, payload)) }
+func (f *logFile) append(payload []byte) error {
+	return f.appendWrapped(wrapRecord(f.salt, f.end, payload))
+}
 
-// commit writes and syncs records, and then a header that covers them.
-func (f *logFile) commit(records []byte) error {
+// appendWrapped writes and syncs wrapped records, and then a header that covers them.
+func (f *logFile) appendWrapped(records []byte) error {
 	if err := f.write(records, f.end); err != nil {
 		return err
 	}
@@ -234,8 +236,8 @@ func openReserve(fsys disk.FS, dir string, logger *slog.Logger) (*reserve, error
 	return &reserve{fs: fsys, dir: dir, logger: logger, file: file}, err
 }
 
-// withSpace calls write, which needs so many bytes, until it finds room or the reserve is used up. Space is released a
-// little at a time, since whatever filled the disk may take that too.
+// withSpace calls write, which needs the given number of bytes. While the disk is full, it releases some of the reserve
+// and tries again. It releases only a little each time, since whatever filled the disk may take that space too.
 func (r *reserve) withSpace(bytes int64, write func() error) error {
 	for {
 		err := write()

@@ -5,9 +5,9 @@
 // network addresses, and a handshake makes sure that the right node has answered. So nodes may move freely, and a wiped
 // node cannot act under its old id.
 //
-// Whatever is read from disk is checked first. A node whose log has lost its end, or whose peers have seen it further
-// on, does not vote until a leader has caught it up. Other damage, a failed write, or an entry that this release cannot
-// read stops the node. No wait on Raft is unbounded.
+// Whatever is read from disk is checked first. A node whose log has lost its end, or is behind what its peers remember
+// of it, does not vote until a leader has caught it up. Other damage, a failed write, or an entry that this release
+// cannot read stops the node. No wait on Raft is unbounded.
 package consensus
 
 import (
@@ -15,6 +15,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"math"
 	"net"
 	"slices"
 	"sync"
@@ -29,18 +30,17 @@ import (
 )
 
 const (
-	// electionTimeout is how long a follower goes without its leader, and a leader without its quorum, unless the cluster
-	// has lately been slow. It also paces heartbeats, which are much of what an idle cluster does.
+	// electionTimeout is how long a follower waits for its leader before an election, and a leader for its quorum before
+	// it steps down. Both wait longer if the cluster has lately been slow. The timeout also paces heartbeats, which are
+	// much of what an idle cluster does.
 	electionTimeout = 500 * time.Millisecond
-	// snapshotCheck is how often a node checks whether a snapshot is due.
-	snapshotCheck = time.Second
 	// commitNoticeTime is how long it may be before the followers of an idle leader are told what it has committed.
 	commitNoticeTime = 300 * time.Millisecond
 	// raftTimeout bounds one exchange with a peer, and one wait on Raft.
 	raftTimeout = 5 * time.Second
 	// batchEntries is the most entries that a leader sends at once. Followers rely on its being the same in every release.
 	batchEntries = 64
-	// saveInterval is how long what a node has learned of its peers' progress may be only in memory.
+	// saveInterval is how often a node saves what it has learned of its peers' progress.
 	saveInterval = time.Second
 )
 
@@ -49,8 +49,8 @@ type Config struct {
 	// Dir is the node's data directory.
 	Dir       *node.Dir
 	Directory *Directory
-	// SnapshotEvery is the most entries between snapshots, and the most that a snapshot leaves in the log. Both are
-	// bounded in bytes too.
+	// SnapshotEvery is the most entries between small snapshots, and the most that a snapshot leaves in the log. Both
+	// are bounded in bytes too.
 	SnapshotEvery uint64
 	// Fail is called, from any goroutine, with an error that the node must stop for.
 	Fail   func(error)
@@ -79,15 +79,16 @@ type Node struct {
 	barrierPassed uint64
 }
 
-// Open starts a node from what its directory holds. A node with an empty one does nothing until it is bootstrapped or a
-// leader adds it. Any other takes no part in elections before ComparePeers.
+// Open starts a node from what its directory holds. If the directory is empty, the node does nothing until it is
+// bootstrapped or a leader adds it. Otherwise it takes no part in elections until ComparePeers is called.
 func Open(cfg Config) (*Node, error) {
 	timing := newTiming()
 	log, snapshots, err := openStores(cfg, timing.answered)
 	if err != nil {
 		return nil, err
 	}
-	n := &Node{id: cfg.Dir.Identity.ID, replica: newReplica(cfg.Fail), log: log, barrierTurn: make(chan struct{}, 1)}
+	n := &Node{id: cfg.Dir.Identity.ID, log: log, barrierTurn: make(chan struct{}, 1)}
+	n.replica = newReplica(cfg.Env.Capacity, cfg.Fail)
 	n.stream = newStream(cfg.Directory, cfg.Env.Dial, n.Record)
 	logger := newLogger(cfg.Logger)
 	n.timing = timing
@@ -101,8 +102,8 @@ func Open(cfg Config) (*Node, error) {
 	if log.soleVoter {
 		timing.suspendElections(conf)
 	}
-	conf.SnapshotInterval, conf.SnapshotThreshold = snapshotCheck, cfg.SnapshotEvery
-	conf.TrailingLogs = 0 // The log store chooses what to keep.
+	// The log store chooses when to take a snapshot, and what to keep.
+	conf.SnapshotThreshold, conf.TrailingLogs = math.MaxUint64, 0
 	conf.MaxAppendEntries = batchEntries
 	conf.CommitTimeout = commitNoticeTime
 	conf.ShutdownOnRemove = false
@@ -123,8 +124,8 @@ func Open(cfg Config) (*Node, error) {
 	return n, nil
 }
 
-// maintain takes the snapshots that the log's size calls for, and saves what has been learned since the last write. A
-// failure of either has stopped the node, or is a shortage that may pass.
+// maintain takes the snapshots that the log's size calls for, and saves what has been learned since the last write. It
+// reports no errors: a failure has either stopped the node already, or is a shortage that may pass.
 func (n *Node) maintain(ctx context.Context) {
 	var pause backoff.Backoff
 	for ctx.Err() == nil {
@@ -281,6 +282,20 @@ func voters(members []Member) (ids []string) {
 	return ids
 }
 
+// admitCandidate lets a candidate whose log is longer than this node's pass as a voter, since the rest of that log may
+// make it one. The Raft dissertation requires that (section 4.1), but the library refuses such a candidate. So if the
+// leader died before this node had heard of a promotion, a live majority might elect nobody. The library uses the
+// header's id only for that check, and records a vote by the candidate's address.
+func (n *Node) admitCandidate(candidate *raft.RPCHeader, end position) {
+	running := n.transport.raft.Load()
+	if _, own := n.log.current(); running == nil || !own.before(end) {
+		return
+	}
+	if group := voters(membersOf(running.GetConfiguration().Configuration())); len(group) > 0 {
+		candidate.ID = []byte(group[0])
+	}
+}
+
 // Bootstrap begins a new group of voters. Only one of them may call it.
 func (n *Node) Bootstrap(ctx context.Context, voters []string) error {
 	group := raft.Configuration{Servers: servers(voters, raft.Voter)}
@@ -291,7 +306,7 @@ func (n *Node) Bootstrap(ctx context.Context, voters []string) error {
 	return nil
 }
 
-// AddNonvoter adds a member without a vote. One that had a vote before it had the log could cost the group its quorum.
+// AddNonvoter adds a member without a vote. A voter that lacked the log could cost the group its quorum.
 func (n *Node) AddNonvoter(ctx context.Context, id string) error {
 	return n.await(ctx, func() raft.Future {
 		return n.raft.AddNonvoter(raft.ServerID(id), raft.ServerAddress(id), 0, raftTimeout)

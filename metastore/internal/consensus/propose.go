@@ -5,11 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"iter"
 	"sync"
 
 	"github.com/hashicorp/raft"
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/metastore/internal/machine"
 )
@@ -54,8 +56,8 @@ func (n *Node) Barrier(ctx context.Context) error {
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	// The barrier outlives the caller that begins it. That caller has waited longest. If the barrier ended with its
-	// deadline, the next caller would begin another with as little time left, and on a slow disk none would ever pass.
+	// The barrier ignores its caller's deadline, since that caller has waited longest and has little time left. Otherwise
+	// each caller in turn would begin a barrier just before its deadline, and on a slow disk none would pass.
 	passed := make(chan error, 1)
 	n.futures.Go(func() {
 		defer func() { <-n.barrierTurn }()
@@ -112,8 +114,10 @@ type replica struct {
 	err error
 }
 
-func newReplica(fail func(error)) *replica {
-	return &replica{fail: fail, machine: machine.New(), changed: make(chan struct{})}
+func newReplica(capacity limits.Capacity, fail func(error)) *replica {
+	r := &replica{fail: fail, machine: machine.New(), changed: make(chan struct{})}
+	r.machine.Capacity = capacity
+	return r
 }
 
 // Apply implements raft.FSM. It returns the outcomes, or nil if the replica has failed.
@@ -130,7 +134,7 @@ func (r *replica) Apply(entry *raft.Log) any {
 	before := r.machine.State().Version()
 	outcomes := r.machine.Apply(commands)
 	if outcomes.Version != before {
-		r.announce()
+		r.wakeWatchers()
 	}
 	return outcomes
 }
@@ -145,7 +149,7 @@ func (r *replica) Snapshot() (raft.FSMSnapshot, error) {
 	if r.err != nil {
 		return nil, r.err
 	}
-	return export{r.machine.State().Export()}, nil
+	return fsmSnapshot{r.machine.State().Snapshot()}, nil
 }
 
 func (r *replica) Restore(source io.ReadCloser) error {
@@ -161,11 +165,11 @@ func (r *replica) Restore(source io.ReadCloser) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.machine.Restore(snapshot)
-	r.announce()
+	r.wakeWatchers()
 	return nil
 }
 
-func (r *replica) announce() {
+func (r *replica) wakeWatchers() {
 	close(r.changed)
 	r.changed = make(chan struct{})
 }
@@ -185,11 +189,11 @@ func (r *replica) failure() error {
 	return r.err
 }
 
-// An export is a snapshot in the making. It can be written while entries are applied, since records never change.
-type export struct{ update *metaapi.Update }
+// An fsmSnapshot is written while entries go on being applied.
+type fsmSnapshot struct{ *meta.Snapshot }
 
-func (e export) Persist(sink raft.SnapshotSink) error {
-	data, err := machine.EncodeSnapshot(e.update)
+func (s fsmSnapshot) Persist(sink raft.SnapshotSink) error {
+	data, err := machine.EncodeSnapshot(s.Snapshot)
 	if err == nil {
 		_, err = sink.Write(data)
 	}
@@ -199,7 +203,7 @@ func (e export) Persist(sink raft.SnapshotSink) error {
 	return sink.Close()
 }
 
-func (export) Release() {}
+func (fsmSnapshot) Release() {}
 
 // Read calls f with this node's copy of the metadata, which does not change until f returns.
 func (n *Node) Read(f func(*meta.State)) {
@@ -220,8 +224,14 @@ func (n *Node) Version() (version int64, changed <-chan struct{}) {
 	return version, changed
 }
 
-// Since returns the update that brings a copy at the given version up to date.
+// Since returns the update that brings a copy at the given version up to date, or nil if that is too far back.
 func (n *Node) Since(version int64) (update *metaapi.Update) {
 	n.Read(func(*meta.State) { update = n.replica.machine.Since(version) })
 	return update
+}
+
+// Updates is Since, but gives the pages of a snapshot where that gives nil. It holds no lock while they are read.
+func (n *Node) Updates(version int64) (updates iter.Seq[*metaapi.Update]) {
+	n.Read(func(*meta.State) { updates = n.replica.machine.Updates(version) })
+	return updates
 }

@@ -176,7 +176,8 @@ func (n *Node) HaltOnLoss(evidence string) {
 	_ = n.log.save()
 }
 
-// allow returns nil if a peer's request may go to Raft, or if this node's request for a vote may go to a peer.
+// allow returns nil if a peer's request may go to Raft, or if this node's request for a vote may go to a peer. It
+// amends the requests that Raft's library would wrongly refuse.
 func (n *Node) allow(request any) error {
 	switch r := request.(type) {
 	case *raft.AppendEntriesRequest:
@@ -196,9 +197,11 @@ func (n *Node) allow(request any) error {
 		return n.rollback.ask(func(g *guard) error { return g.allowLeader(r.Term) })
 	case *raft.RequestPreVoteRequest:
 		end := position{int64(r.LastLogTerm), int64(r.LastLogIndex)}
+		n.admitCandidate(&r.RPCHeader, end)
 		return n.rollback.ask(func(g *guard) error { return g.allowElection(end) })
 	case *raft.RequestVoteRequest:
 		end := position{int64(r.LastLogTerm), int64(r.LastLogIndex)}
+		n.admitCandidate(&r.RPCHeader, end)
 		return n.rollback.ask(func(g *guard) error { return g.allowVote(r.Term, end) })
 	}
 	// The only other request is a leader's that this node campaign at once.

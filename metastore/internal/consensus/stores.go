@@ -24,8 +24,8 @@ import (
 	"github.com/quire-mq/quire/metastore/internal/machine"
 )
 
-// openStores opens the log and the snapshots to be written. wrote is told when each write to the log began.
-func openStores(cfg Config, wrote func(time.Time)) (*logStore, *snapshotStore, error) {
+// openStores opens the log and the snapshots to be written. noteWrite is called after each write to the log.
+func openStores(cfg Config, noteWrite func(time.Time)) (*logStore, *snapshotStore, error) {
 	snapshots := &snapshotStore{fs: cfg.Env.FS, dir: cfg.Dir.Path, fail: cfg.Fail}
 	found, err := readStores(snapshots, cfg.Dir.Identity.Cluster != "")
 	switch {
@@ -41,7 +41,7 @@ func openStores(cfg Config, wrote func(time.Time)) (*logStore, *snapshotStore, e
 		return nil, nil, diskError(err)
 	}
 	log := &logStore{
-		reserve: reserve, trailing: int(cfg.SnapshotEvery), fail: cfg.Fail, wrote: wrote,
+		reserve: reserve, trailing: int(cfg.SnapshotEvery), fail: cfg.Fail, noteWrite: noteWrite,
 		snapshotDue: wake.NewSignal(), logContents: found.logContents,
 	}
 	log.soleVoter = found.soleVoter()
@@ -58,7 +58,7 @@ func (s *logStore) resume(found *stored) (err error) {
 	if found.image == nil {
 		err = s.rewrite(found.logContents)
 	} else if s.file, err = resumeLogFile(s.reserve, found.image); err == nil {
-		err = s.file.syncName()
+		err = s.file.syncDirOnce()
 	}
 	if err == nil {
 		err = s.dropContradicted()
@@ -79,7 +79,7 @@ func (s *logStore) resume(found *stored) (err error) {
 // every valid entry of the log, since one node alone cannot tell how much was committed, and any prefix gives a state
 // that the cluster could have had.
 func ReadStopped(dir *node.Dir, env node.Env) (*meta.State, error) {
-	r := newReplica(func(error) {})
+	r := newReplica(env.Capacity, func(error) {})
 	// What would stop a running node is returned as an error too.
 	snapshots := &snapshotStore{fs: env.FS, dir: dir.Path, fail: func(error) {}}
 	found, err := readStores(snapshots, dir.Identity.Cluster != "")
@@ -104,8 +104,8 @@ func ReadStopped(dir *node.Dir, env node.Env) (*meta.State, error) {
 }
 
 // InitFromBackup fills a directory that has no log, so that its node starts as a group of one with the given metadata.
-func InitFromBackup(dir *node.Dir, env node.Env, export *metaapi.Update) error {
-	state, err := machine.EncodeSnapshot(export)
+func InitFromBackup(dir *node.Dir, env node.Env, backup *meta.State) error {
+	state, err := machine.EncodeSnapshot(backup.Snapshot())
 	if err != nil {
 		return err
 	}

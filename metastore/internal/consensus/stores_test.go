@@ -37,7 +37,7 @@ func TestALeadersSnapshotReplacesTheEntriesThatItContradicts(t *testing.T) {
 			n.ComparePeers(nil)
 			deliver(t, n, &raft.AppendEntriesRequest{RPCHeader: header, Term: 2, Entries: entries}, nil)
 
-			state, err := machine.EncodeSnapshot(meta.NewState().Export())
+			state, err := machine.EncodeSnapshot(meta.NewState().Snapshot())
 			must(t, err)
 			deliver(t, n, &raft.InstallSnapshotRequest{
 				RPCHeader: header, SnapshotVersion: 1, Term: 3, LastLogIndex: covered, LastLogTerm: 3,

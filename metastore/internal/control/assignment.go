@@ -3,42 +3,94 @@ package control
 import (
 	"cmp"
 	"context"
+	"maps"
 	"slices"
 	"time"
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
-	"github.com/quire-mq/quire/metastore/internal/machine"
+)
+
+const (
+	// A round gives out orphansPerRound orphans for each broker that can take them. If there are more, the first round
+	// waits for orphanGrace, and the rest follow every orphanInterval. Otherwise the orphans that clients wait for would
+	// queue behind the others, and a broker that was only restarting would be too late for any.
+	orphansPerRound = 1024
+	orphanGrace     = 1500 * time.Millisecond
+	orphanInterval  = 500 * time.Millisecond
+)
+
+// An orphanQuota says how many orphans may be given out now.
+type orphanQuota int
+
+const (
+	allIfOneRound orphanQuota = iota
+	noOrphans
+	oneRound
 )
 
 // An assigner gives partitions and groups to brokers. Only the controller's own goroutine uses it.
 type assigner struct {
 	*leader
-	// version is that of the metadata when every partition that could have an owner last had one.
-	version  int64
-	balancer balancer
+	// version is that of the metadata when the assigner last looked.
+	version int64
+	// nextRound is when more orphans are given out. It is zero if none are waiting.
+	nextRound time.Time
+	balancer  balancer
 }
 
 // assign finds brokers for the partitions and groups that lack a live one.
 func (a *assigner) assign(ctx context.Context) error {
-	if version, _ := a.raft.Version(); version == a.version {
+	version, _ := a.raft.Version()
+	quota := a.orphanQuota(time.Now())
+	if version == a.version && quota != oneRound {
 		return nil
 	}
-	update := a.raft.Since(a.version)
-	a.balancer.due = a.balancer.due || mayUnbalance(update)
-	if mayOrphan(update) {
-		var commands []*metaapi.Command
-		a.view(func(v view) { commands = append(assignGroups(v), assignOrphans(v)...) })
-		if err := a.propose(ctx, commands...); err != nil {
-			return err
-		}
+	review := reviewFor(a.raft.Since(a.version))
+	if quota == oneRound {
+		review = reviewFor(nil)
 	}
-	a.version = update.Version
+	a.balancer.due = a.balancer.due || review.balance
+	var commands []*metaapi.Command
+	var orphansLeft bool
+	if review.mayAssign() {
+		a.view(func(v view) {
+			commands, orphansLeft = assignPartitions(v, review.partitionsIn(v), quota)
+			commands = append(commands, assignGroups(v, review.groupsIn(v))...)
+		})
+	}
+	if err := a.propose(ctx, commands...); err != nil {
+		return err
+	}
+	a.version = version
+	switch {
+	case quota == noOrphans:
+	case !orphansLeft:
+		a.nextRound = time.Time{}
+	case quota == allIfOneRound:
+		a.nextRound = time.Now().Add(orphanGrace)
+	default:
+		a.nextRound = time.Now().Add(orphanInterval)
+	}
 	return nil
+}
+
+func (a *assigner) orphanQuota(now time.Time) orphanQuota {
+	switch {
+	case a.nextRound.IsZero():
+		return allIfOneRound
+	case now.Before(a.nextRound):
+		return noOrphans
+	}
+	return oneRound
 }
 
 // balance moves partitions between live brokers.
 func (a *assigner) balance(ctx context.Context) error {
+	// The orphans go to the least loaded brokers, so they may even things out without a move.
+	if !a.nextRound.IsZero() {
+		return nil
+	}
 	var input *balanceInput
 	a.view(func(v view) { input = a.balancer.gather(v) })
 	if input == nil {
@@ -63,20 +115,59 @@ func (a *assigner) balance(ctx context.Context) error {
 	return nil
 }
 
-// mayOrphan reports whether an update may have left a partition or group in need of a broker, or brought a broker for
-// one. Most updates do neither, and so cost no pass over the partitions.
-func mayOrphan(update *metaapi.Update) bool {
-	return update.Full || slices.ContainsFunc(update.Changes, func(c *metaapi.Change) bool {
-		return c.Node != nil && c.Node.Role == metaapi.Role_BROKER || c.Partition != nil && c.Partition.Owner == "" ||
-			c.Group != nil && c.Group.Coordinator == ""
-	})
+// A review is what an update gives the assigner to look at. Most updates give it nothing.
+type review struct {
+	// topics and groups hold the ids of those that have been seen to lack a broker. If a broker has changed, any may.
+	topics, groups map[int64]bool
+	all            bool
+	// balance means that the balancer may have work.
+	balance bool
 }
 
-// mayUnbalance reports whether an update may have given a balancer work.
-func mayUnbalance(update *metaapi.Update) bool {
-	return update.Full || slices.ContainsFunc(update.Changes, func(c *metaapi.Change) bool {
-		return c.Node != nil && c.Node.Role == metaapi.Role_BROKER || c.Partition != nil && c.Partition.NextOwner != ""
-	})
+// reviewFor takes a nil update to have changed everything.
+func reviewFor(update *metaapi.Update) review {
+	if update == nil {
+		return review{all: true, balance: true}
+	}
+	r := review{topics: make(map[int64]bool), groups: make(map[int64]bool)}
+	for _, c := range update.Changes {
+		switch {
+		case c.Node != nil && c.Node.Role == metaapi.Role_BROKER:
+			return reviewFor(nil)
+		case c.Partition != nil && c.Partition.Owner == "":
+			r.topics[c.Partition.Topic] = true
+		case c.Partition != nil && c.Partition.NextOwner != "":
+			r.balance = true
+		case c.Group != nil && c.Group.Coordinator == "":
+			r.groups[c.Group.ID] = true
+		}
+	}
+	return r
+}
+
+func (r review) mayAssign() bool { return r.all || len(r.topics)+len(r.groups) > 0 }
+
+// partitionsIn returns whole topics' partitions, in order.
+func (r review) partitionsIn(v view) (partitions []*metaapi.Partition) {
+	if r.all {
+		return slices.Collect(v.Partitions())
+	}
+	for _, topic := range slices.Sorted(maps.Keys(r.topics)) {
+		partitions = append(partitions, v.PartitionsOf(topic)...)
+	}
+	return partitions
+}
+
+func (r review) groupsIn(v view) (groups []*metaapi.Group) {
+	if r.all {
+		return v.Groups()
+	}
+	for _, id := range slices.Sorted(maps.Keys(r.groups)) {
+		if g := v.Group(id); g != nil {
+			groups = append(groups, g)
+		}
+	}
+	return groups
 }
 
 // A load counts a broker's partitions.
@@ -108,49 +199,54 @@ func claimOf(p *metaapi.Partition) *metaapi.Claim {
 	return &metaapi.Claim{Topic: p.Topic, Partition: p.ID, Epoch: p.Epoch}
 }
 
-// assignOrphans finds owners for the partitions that have no live one. Each goes to its next owner, if it has one that
-// may take it, and otherwise to the least loaded broker.
-func assignOrphans(v view) []*metaapi.Command {
+// assignPartitions finds owners for those of some topics' partitions that have none, and for a quota of their orphans.
+// Each goes to its next owner, if it has one that may take it, and otherwise to the least loaded broker. orphansLeft
+// reports whether any orphans are waiting only for another round.
+func assignPartitions(
+	v view, partitions []*metaapi.Partition, quota orphanQuota,
+) (commands []*metaapi.Command, orphansLeft bool) {
 	receivers := emptyLoads(v)
 	if len(receivers) == 0 {
-		return nil
+		return nil, false
 	}
 	loads := make(map[string]*load)
 	for _, l := range receivers {
+		l.total = v.Owned(l.broker)
 		loads[l.broker] = l
 	}
-	var orphans []*metaapi.Partition
-	for p := range v.Partitions() {
-		if owner := v.Node(p.Owner); owner == nil || !owner.Live {
+	var unowned, orphans []*metaapi.Partition
+	for _, p := range partitions {
+		if p.Owner == "" {
+			unowned = append(unowned, p)
+		} else if v.IsOrphan(p) {
 			orphans = append(orphans, p)
 		} else if l := loads[cmp.Or(p.NextOwner, p.Owner)]; l != nil {
-			l.add(p.Topic)
+			l.byTopic[p.Topic]++
 		}
 	}
-	slices.SortFunc(orphans, func(a, b *metaapi.Partition) int { return meta.KeyOf(a).Compare(meta.KeyOf(b)) })
-
-	commands := make([]*metaapi.Command, len(orphans))
-	for i, p := range orphans {
+	round := min(len(orphans), orphansPerRound*len(receivers))
+	if quota == noOrphans || quota == allIfOneRound && round < len(orphans) {
+		round = 0
+	}
+	for _, p := range append(unowned, orphans[:round]...) {
 		owner := cmp.Or(loads[p.NextOwner], leastLoaded(receivers, p.Topic))
 		owner.add(p.Topic)
-		commands[i] = &metaapi.Command{Assign: &metaapi.Assign{Claim: claimOf(p), Owner: owner.broker}}
+		commands = append(commands, &metaapi.Command{Assign: &metaapi.Assign{Claim: claimOf(p), Owner: owner.broker}})
 	}
-	return commands
+	return commands, round < len(orphans)
 }
 
-// assignGroups finds coordinators for the groups whose own are gone or going. There is nothing to hand over, since all
-// that matters of a group is in the metadata.
-func assignGroups(v view) (commands []*metaapi.Command) {
+// assignGroups finds coordinators for those of some groups whose own are gone or going. There is nothing to hand over,
+// since all that matters of a group is in the metadata.
+func assignGroups(v view, groups []*metaapi.Group) (commands []*metaapi.Command) {
 	receivers := emptyLoads(v)
-	var orphans []*metaapi.Group
-	for _, g := range v.Groups() {
-		if i := slices.IndexFunc(receivers, func(l *load) bool { return l.broker == g.Coordinator }); i >= 0 {
-			receivers[i].total++
-		} else if len(receivers) > 0 && !machine.TakesPartitions(v.Node(g.Coordinator)) {
-			orphans = append(orphans, g)
-		}
+	for _, l := range receivers {
+		l.total = v.Coordinated(l.broker)
 	}
-	for _, g := range orphans {
+	for _, g := range groups {
+		if len(receivers) == 0 || meta.TakesPartitions(v.Node(g.Coordinator)) {
+			continue
+		}
 		least := leastLoaded(receivers, 0)
 		least.total++
 		assign := &metaapi.AssignGroup{Group: g.ID, Epoch: g.Epoch, Coordinator: least.broker}
@@ -165,7 +261,7 @@ func emptyLoads(v view) []*load {
 	var connected, disconnected []*load
 	for _, n := range v.Nodes(metaapi.Role_BROKER) {
 		switch {
-		case !machine.TakesPartitions(n):
+		case !meta.TakesPartitions(n):
 		case v.live.Disconnected(n.ID):
 			disconnected = append(disconnected, newLoad(n.ID))
 		default:
@@ -179,8 +275,12 @@ func emptyLoads(v view) []*load {
 }
 
 const (
-	// maxMoving bounds the partitions that have a next owner at one time.
-	maxMoving = 64
+	// At most minMoving partitions have a next owner at one time, or one in movingShare if that is more. Each plan is a
+	// pass over the partitions, so this keeps the cost of a rebalance in proportion to them.
+	minMoving   = 64
+	movingShare = 100
+	// maxTopicsConsidered bounds the topics among which one move is chosen. Of more, it takes a random sample.
+	maxTopicsConsidered = 64
 	// handoverLimit is how long an owner has to hand over before it is overruled.
 	handoverLimit = 4 * time.Second
 )
@@ -215,9 +315,9 @@ func (b *balancer) gather(v view) *balanceInput {
 	in := &balanceInput{brokers: make(map[string]*metaapi.Node), complete: true}
 	for _, n := range v.Nodes(metaapi.Role_BROKER) {
 		in.brokers[n.ID] = n
-		if machine.TakesPartitions(n) && v.live.Connected(n.ID) {
+		if meta.TakesPartitions(n) && v.live.Connected(n.ID) {
 			in.receivers = append(in.receivers, receiver{n.ID, n.Rebalancing, n.Rebalancing && v.live.Stable(n.ID, v.now)})
-		} else if machine.TakesPartitions(n) {
+		} else if meta.TakesPartitions(n) {
 			in.complete = false
 		}
 	}
@@ -232,13 +332,14 @@ func (b *balancer) gather(v view) *balanceInput {
 // A movePlan is one plan in the making. Its loads count a partition that is moving at its next owner.
 type movePlan struct {
 	*balanceInput
-	loads    []*load
-	moving   int
-	commands []*metaapi.Command
+	loads []*load
+	// moving counts the partitions that have a next owner, and maxMoving bounds them.
+	moving, maxMoving int
+	commands          []*metaapi.Command
 }
 
 func (b *balancer) plan(in *balanceInput, now time.Time) []*metaapi.Command {
-	m := &movePlan{balanceInput: in}
+	m := &movePlan{balanceInput: in, maxMoving: max(minMoving, len(in.partitions)/movingShare)}
 	loads := make(map[string]*load)
 	for _, t := range in.receivers {
 		loads[t.id] = newLoad(t.id)
@@ -262,7 +363,7 @@ func (b *balancer) plan(in *balanceInput, now time.Time) []*metaapi.Command {
 			since[*claim] = cmp.Or(b.since[*claim], now)
 			if now.Sub(since[*claim]) >= handoverLimit {
 				m.commands = append(m.commands, &metaapi.Command{Assign: &metaapi.Assign{Claim: claim, Owner: p.NextOwner}})
-			} else if !machine.TakesPartitions(in.brokers[p.NextOwner]) {
+			} else if !meta.TakesPartitions(in.brokers[p.NextOwner]) {
 				misdirected = append(misdirected, p)
 			}
 		case owner.Draining:
@@ -277,7 +378,7 @@ func (b *balancer) plan(in *balanceInput, now time.Time) []*metaapi.Command {
 		for _, p := range misdirected {
 			m.move(p, cmp.Or(loads[p.Owner], leastLoaded(m.loads, p.Topic)))
 		}
-		for _, p := range evicted[:min(len(evicted), max(maxMoving-m.moving, 0))] {
+		for _, p := range evicted[:min(len(evicted), max(m.maxMoving-m.moving, 0))] {
 			m.move(p, leastLoaded(m.loads, p.Topic))
 			m.moving++
 		}
@@ -314,7 +415,7 @@ func (m *movePlan) share() {
 	if !unstable && total%len(m.loads) > 0 {
 		most++
 	}
-	for ; m.moving < maxMoving; m.moving++ {
+	for ; m.moving < m.maxMoving; m.moving++ {
 		to := slices.MinFunc(rebalancing, func(a, b *load) int { return cmp.Compare(a.total, b.total) })
 		from, topic := m.donor(to)
 		if from == nil || to.total >= most {
@@ -339,7 +440,11 @@ func (m *movePlan) donor(to *load) (from *load, topic int64) {
 		if l.total != busiest || l.total-to.total < 2 {
 			continue
 		}
+		considered := 0
 		for t, ps := range l.movable {
+			if considered++; considered > maxTopicsConsidered {
+				break
+			}
 			if g := l.byTopic[t] - to.byTopic[t]; from == nil || g > gap || g == gap && ps[0].Epoch < epoch {
 				from, topic, gap, epoch = l, t, g, ps[0].Epoch
 			}

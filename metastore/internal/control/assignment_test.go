@@ -13,10 +13,10 @@ import (
 	"github.com/quire-mq/quire/metastore/internal/simtest"
 )
 
-// assign gives out the orphans, and returns how many there were.
+// assign gives out the partitions that lack a live owner, and returns how many there were.
 func (w *world) assign() int {
 	w.Helper()
-	commands := assignOrphans(w.view())
+	commands, _ := assignPartitions(w.view(), slices.Collect(w.view().Partitions()), oneRound)
 	w.Apply(commands...)
 	return len(commands)
 }
@@ -54,6 +54,36 @@ func TestPartitionsAreSpreadOverallAndWithinEachTopic(t *testing.T) {
 	w.Want("of the topic, without c", w.shares(topic), "a:3", "b:3")
 }
 
+func TestOrphansGoARoundAtATimeAndOneThatIsReleasedGoesAtOnce(t *testing.T) {
+	w := newWorld(t, simtest.Bookie("k", ""), simtest.Broker("a"))
+	topic := w.Create(2*orphansPerRound+2, 1)
+	w.assign()
+	w.Join(simtest.Broker("b"))
+	w.Kill("a")
+	w.Pass(liveness.SilenceLimit)
+	if commands, _ := assignPartitions(w.view(), w.State.PartitionsOf(topic), allIfOneRound); len(commands) > 0 {
+		t.Errorf("%d orphans were given out before the grace", len(commands))
+	}
+	w.assign()
+	w.Want("after a round", w.shares(0), "a:1026", "b:1024")
+
+	last := w.State.PartitionsOf(topic)[2*orphansPerRound+1]
+	w.Apply(&metaapi.Command{Assign: &metaapi.Assign{Claim: claimOf(last)}})
+	commands, orphansLeft := assignPartitions(w.view(), w.State.PartitionsOf(topic), noOrphans)
+	if len(commands) != 1 || commands[0].Assign.Claim.Partition != last.ID || !orphansLeft {
+		t.Fatalf("between rounds, the commands are %v, and orphansLeft is %v", commands, orphansLeft)
+	}
+	w.Apply(commands...)
+
+	restarted := simtest.Broker("restarted")
+	restarted.Address = "a"
+	w.Join(restarted)
+	w.Want("obsolete while it has orphans", obsoleteNodes(w.view()))
+	w.assign()
+	w.Want("obsolete", obsoleteNodes(w.view()), "a")
+	w.Want("after another round", w.shares(0), "b:1025", "restarted:1025")
+}
+
 func TestABrokerOnItsWayOutKeepsWhatItHasAndGetsNoMore(t *testing.T) {
 	w := newWorld(t, simtest.Bookie("k", ""), simtest.Broker("a"), simtest.Broker("disconnected"), simtest.Broker("leaving"))
 	w.Create(3, 1)
@@ -86,7 +116,7 @@ func TestOnlyBrokersAndOrphansCallForAPlan(t *testing.T) {
 	} {
 		before := w.State.Version()
 		step.do()
-		if update := w.Machine.Since(before); mayOrphan(update) != step.want {
+		if update := w.Machine.Since(before); reviewFor(update).mayAssign() != step.want {
 			t.Errorf("%v: want %v", update, step.want)
 		}
 	}
@@ -128,10 +158,10 @@ func (b *balancerWorld) run(d time.Duration) {
 		}
 		b.peak = max(b.peak, len(handovers))
 		b.Apply(handovers...)
-		if update := b.Machine.Since(b.seen); mayOrphan(update) {
+		if reviewFor(b.Machine.Since(b.seen)).mayAssign() {
 			b.assign()
 		}
-		b.balancer.due = b.balancer.due || mayUnbalance(b.Machine.Since(b.seen))
+		b.balancer.due = b.balancer.due || reviewFor(b.Machine.Since(b.seen)).balance
 		b.seen = b.State.Version()
 		if r := b.balancer.gather(b.view()); r != nil {
 			commands := b.balancer.plan(r, b.Now)
@@ -174,7 +204,7 @@ func TestBrokersThatJoinTogetherMoveNoPartitionTwiceAndFewAtOnce(t *testing.T) {
 	b.Join(simtest.Broker("c"))
 	b.wantMoves(5*time.Second, 666)
 	b.Want("owners", b.shares(0), "a:334", "b:333", "c:333")
-	if b.peak != maxMoving {
+	if b.peak != minMoving {
 		t.Errorf("%d partitions moved at once", b.peak)
 	}
 }

@@ -1,6 +1,6 @@
 // Package control is the controller: what the metastore's leader does beyond ordering commands. It finds dead nodes,
-// gives partitions and groups to brokers, places ledgers, hands out tombstones, keeps the Raft group's members, ends a
-// restore and answers operators. It runs package repair too.
+// gives partitions and groups to brokers, places ledgers, hands out tombstones, keeps the Raft group's members, aborts
+// abandoned transactions, ends a restore and answers operators. It runs package repair too.
 //
 // A controller lasts for one term as leader, and starts knowing nothing but the metadata. Its decisions are functions
 // of a view, do no I/O, and take effect only as commands that the state machine checks again, so a wrong or late one
@@ -45,6 +45,8 @@ type Config struct {
 	RepairGrace time.Duration
 	// Speedup shortens the time that it takes to find a node dead, or stable.
 	Speedup backoff.Speedup
+	// MaxLedgers is the cluster's capacity for ledgers.
+	MaxLedgers int
 	// Pool is for calling bookies.
 	Pool    *rpc.Pool
 	Metrics Metrics
@@ -67,6 +69,7 @@ type Controller struct {
 	membership  membership
 	tombstones  tombstones
 	revocations revocations
+	timeouts    transactionTimeouts
 	// jumps is guarded by the leader's lock.
 	jumps jumpTimer
 
@@ -87,6 +90,7 @@ func New(ctx context.Context, raftNode *consensus.Node, cfg Config) (*Controller
 		leader: l, Operator: &Operator{leader: l}, assigner: assigner{leader: l}, membership: membership{leader: l},
 		tombstones:  tombstones{l, make(map[metaapi.Tombstone]bool)},
 		revocations: revocations{l, make(exchanges)},
+		timeouts:    transactionTimeouts{leader: l},
 		done:        ctx.Done(), disconnects: wake.NewSignal(),
 	}
 	for {
@@ -158,7 +162,7 @@ func (c *Controller) Run(ctx context.Context) {
 func (c *Controller) step(ctx context.Context, periodic bool) error {
 	steps := []func(context.Context) error{c.markDead, c.assigner.assign}
 	if periodic {
-		steps = append(steps, c.assigner.balance, c.tombstones.removeDeleted,
+		steps = append(steps, c.assigner.balance, c.tombstones.removeDeleted, c.timeouts.abortOverdue,
 			c.membership.reconfigure, c.membership.prune, c.membership.upgrade)
 	}
 	for _, step := range steps {

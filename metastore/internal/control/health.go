@@ -10,7 +10,6 @@ import (
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/node"
-	"github.com/quire-mq/quire/metastore/internal/machine"
 )
 
 // A Report says how the cluster is. It is healthy if it could lose one more node.
@@ -29,7 +28,7 @@ type Report struct {
 // Report describes the cluster as this node has it. After a barrier, that is current.
 func (c *Controller) Report() (report *Report) {
 	c.view(func(v view) {
-		in := inspection{view: v, grace: c.cfg.RepairGrace}
+		in := inspection{view: v, grace: c.cfg.RepairGrace, maxLedgers: c.cfg.MaxLedgers}
 		in.groupVersion, in.exchanges = c.membership.version, c.revocations.exchanges
 		report = in.run()
 	})
@@ -39,7 +38,8 @@ func (c *Controller) Report() (report *Report) {
 // An inspection makes one report.
 type inspection struct {
 	view
-	grace time.Duration
+	grace      time.Duration
+	maxLedgers int
 	// groupVersion is the version that a metastore node must have applied to know the Raft group's members.
 	groupVersion int64
 	exchanges    exchanges
@@ -61,6 +61,10 @@ func (in *inspection) run() *Report {
 	in.checkData()
 	in.checkRepair()
 	in.checkClocks()
+	if in.Totals().Ledgers >= in.maxLedgers {
+		in.problem("the cluster has its limit of %d ledgers, so it takes no new partitions and its ledgers grow larger; "+
+			"delete a topic, or shorten a retention", in.maxLedgers)
+	}
 	return new(in.report)
 }
 
@@ -240,27 +244,35 @@ func (in *inspection) checkRaftGroup() {
 
 func (in *inspection) checkData() {
 	var short, unreadable, ownerless, moving, recovering problemCount
-	inRecovery := make(map[meta.PartitionKey]bool)
-	for l := range in.Ledgers() {
-		key := meta.PartitionKey{Topic: l.Topic, Partition: l.Partition}
+	mostReplicas := in.mostReplicas()
+	inRecovery := make(map[meta.PartitionKey]int32)
+	for placement := range in.Placements() {
+		l := placement.Example
 		if l.State == metaapi.LedgerState_RECOVERING {
-			inRecovery[key] = true
+			maps.Copy(inRecovery, placement.Partitions)
 		}
-		if underReplicated(l, in.Topic(l.Topic).Replicas, in.up) {
-			short.add(key)
-			if awaitsBookie(l, in.up) {
-				unreadable.add(key)
+		if !underReplicated(l, mostReplicas, in.up) {
+			continue
+		}
+		for key, ledgers := range placement.Partitions {
+			if underReplicated(l, in.Topic(key.Topic).Replicas, in.up) {
+				short.add(key, int(ledgers))
+				if awaitsBookie(l, in.up) {
+					unreadable.add(key, int(ledgers))
+				}
 			}
 		}
 	}
-	for p := range in.Partitions() {
-		switch key := meta.KeyOf(p); {
-		case in.up[p.Owner] == nil:
-			ownerless.add(key)
-		case p.NextOwner != "":
-			moving.add(key)
-		case inRecovery[key]:
-			recovering.add(key)
+	if len(inRecovery) > 0 || !in.allOwned() {
+		for p := range in.Partitions() {
+			switch key := meta.KeyOf(p); {
+			case in.up[p.Owner] == nil:
+				ownerless.add(key, 1)
+			case p.NextOwner != "":
+				moving.add(key, 1)
+			case inRecovery[key] > 0:
+				recovering.add(key, 1)
+			}
 		}
 	}
 	in.report.UnderReplicated, in.report.Unreadable = int64(short.count), unreadable.count
@@ -270,6 +282,22 @@ func (in *inspection) checkData() {
 	in.summarise(recovering, "partition", "being recovered")
 	in.summarise(short, "ledger", "short of replicas on live bookies")
 	in.summarise(unreadable, "ledger", "unreadable until a bookie returns or is forgotten")
+}
+
+func (in *inspection) mostReplicas() (most int32) {
+	for t := range in.TopicsFrom("") {
+		most = max(most, t.Replicas)
+	}
+	return most
+}
+
+// allOwned reports whether every partition has an owner that is up, and is staying with it.
+func (in *inspection) allOwned() bool {
+	owned, totals := 0, in.Totals()
+	for id := range in.up {
+		owned += in.Owned(id)
+	}
+	return owned == totals.Partitions && totals.Moving == 0
 }
 
 // awaitsBookie reports whether a ledger cannot be read until a bookie returns. An unfinished copy counts only if the
@@ -296,7 +324,7 @@ func underReplicated(l *metaapi.Ledger, replicas int32, up map[string]*metaapi.N
 				held++
 			}
 		}
-	case machine.HoldsNothing(l):
+	case meta.HoldsNothing(l):
 		return false
 	default:
 		for _, c := range l.Copies {
@@ -314,11 +342,11 @@ type problemCount struct {
 	first meta.PartitionKey
 }
 
-func (t *problemCount) add(key meta.PartitionKey) {
-	t.count++
-	if t.count == 1 || key.Compare(t.first) < 0 {
+func (t *problemCount) add(key meta.PartitionKey, cases int) {
+	if t.count == 0 || key.Compare(t.first) < 0 {
 		t.first = key
 	}
+	t.count += cases
 }
 
 func (in *inspection) summarise(t problemCount, noun, trouble string) {

@@ -30,6 +30,12 @@ func (c *Controller) Heartbeat(ctx, conn context.Context, beat *metaapi.Heartbea
 		if refusal = machine.CheckNode(v.State, beat.GetNode()); refusal != nil {
 			return
 		}
+		// A node sends one heartbeat at a time. So if this one has merely been delayed, nobody waits for the refusal.
+		if v.live.Superseded(beat) {
+			refusal = &metaapi.MetaError{Code: metaapi.Code_REJECTED, Message: "its process has gone back in time, " +
+				"as when a virtual machine is resumed from a snapshot; start it again, and it will check its disk"}
+			return
+		}
 		if !v.live.UsedConn(beat.Node.ID, conn.Done()) {
 			c.wakeOnClose(conn)
 		}
@@ -84,7 +90,7 @@ func (c *Controller) probe(bookie *metaapi.Node) {
 	c.cfg.Pool.Conn(bookie.Address).Go("probe", args, new(bookieapi.BookieProbeResult), func(error) {})
 }
 
-// wakeOnClose has Run woken when a connection closes, so that an idle controller is no slower to find a node dead.
+// wakeOnClose wakes Run when a connection closes, so that an idle controller is no slower to find a node dead.
 func (c *Controller) wakeOnClose(conn context.Context) {
 	// The connection may outlast the term, and must not keep the whole controller in memory.
 	context.AfterFunc(conn, c.disconnects.Notify)

@@ -176,7 +176,11 @@ func (m *membership) prune(ctx context.Context) error {
 // obsoleteNodes returns brokers and metastore nodes only. A bookie's record is for repair to remove.
 func obsoleteNodes(v view) (ids []string) {
 	for _, n := range v.Nodes(metaapi.Role_BROKER) {
-		if !n.Live && (n.Draining || v.live.Replaced(n) || v.live.Silence(n.ID, v.now) >= deadBrokerTime) {
+		// To remove an owner would release all its orphans in one entry.
+		if n.Live || v.Owned(n.ID) > 0 {
+			continue
+		}
+		if n.Draining || v.live.Replaced(n) || v.live.Silence(n.ID, v.now) >= deadBrokerTime {
 			ids = append(ids, n.ID)
 		}
 	}

@@ -101,13 +101,9 @@ func drainProgress(v view, n *metaapi.Node) *metaapi.DrainStatus {
 }
 
 func brokerProgress(v view, d *metaapi.DrainStatus) {
-	for p := range v.Partitions() {
-		if p.Owner == d.Node.ID {
-			d.Remaining++
-		}
-	}
+	d.Remaining = int64(v.Owned(d.Node.ID))
 	d.Done = d.Remaining == 0
-	if !d.Done && !slices.ContainsFunc(v.Nodes(metaapi.Role_BROKER), machine.TakesPartitions) {
+	if !d.Done && !slices.ContainsFunc(v.Nodes(metaapi.Role_BROKER), meta.TakesPartitions) {
 		d.Note = "no other broker can take its partitions"
 	}
 }
@@ -115,16 +111,17 @@ func brokerProgress(v view, d *metaapi.DrainStatus) {
 func bookieProgress(v view, d *metaapi.DrainStatus) {
 	var unclosed int64
 	var replicas int32
-	for l := range v.Ledgers() {
-		if machine.CopyOn(l, d.Node.ID) == nil {
+	usage := v.Usage(d.Node.ID)
+	d.Remaining, d.RemainingBytes = usage.Ledgers, usage.Bytes
+	for placement := range v.Placements() {
+		if meta.CopyOn(placement.Example, d.Node.ID) == nil {
 			continue
 		}
-		d.Remaining++
-		replicas = max(replicas, v.Topic(l.Topic).Replicas)
-		if l.State == metaapi.LedgerState_CLOSED {
-			d.RemainingBytes += l.Extent.Bytes
-		} else {
-			unclosed++
+		for key, ledgers := range placement.Partitions {
+			replicas = max(replicas, v.Topic(key.Topic).Replicas)
+			if placement.Example.State != metaapi.LedgerState_CLOSED {
+				unclosed += int64(ledgers)
+			}
 		}
 	}
 	// A bookie that is down or read-only cannot carry out its tombstones, and nothing depends on its doing so.
@@ -233,10 +230,11 @@ func findForgettable(v view, name string) (*metaapi.Node, error) {
 
 // lostWith returns the offsets that no bookie but the given one is known to hold, in order.
 func lostWith(v view, bookie string) []*metaapi.Loss {
-	affected := make(map[meta.PartitionKey]bool)
-	for l := range v.Ledgers() {
-		if dependsOn(v, l, bookie) {
-			affected[meta.PartitionKey{Topic: l.Topic, Partition: l.Partition}] = true
+	affected := make(map[meta.PartitionKey]int32)
+	for placement := range v.Placements() {
+		// What an unclosed ledger depends on is a matter of its quorum and durability too.
+		if l := placement.Example; l.State != metaapi.LedgerState_CLOSED || dependsOn(v, l, bookie) {
+			maps.Copy(affected, placement.Partitions)
 		}
 	}
 	var all []*metaapi.Loss
@@ -265,12 +263,12 @@ func lostWith(v view, bookie string) []*metaapi.Loss {
 
 // dependsOn reports whether a ledger may have acknowledged entries that only one bookie holds.
 func dependsOn(v view, l *metaapi.Ledger, bookie string) bool {
-	if machine.CopyOn(l, bookie) == nil {
+	if meta.CopyOn(l, bookie) == nil {
 		return false
 	}
 	if l.State == metaapi.LedgerState_CLOSED {
 		// Another dead bookie's copy may have gone with its disk.
-		return !machine.HoldsNothing(l) && !slices.ContainsFunc(l.Copies, func(c *metaapi.Copy) bool {
+		return !meta.HoldsNothing(l) && !slices.ContainsFunc(l.Copies, func(c *metaapi.Copy) bool {
 			return c.Whole && c.Bookie != bookie && v.Node(c.Bookie).Live
 		})
 	}

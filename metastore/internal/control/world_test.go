@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/internal/node"
 	"github.com/quire-mq/quire/metastore/internal/consensus"
 	"github.com/quire-mq/quire/metastore/internal/repair"
@@ -33,7 +34,7 @@ func (w *world) view(members ...consensus.Member) view {
 }
 
 func (w *world) report(members ...consensus.Member) *Report {
-	in := inspection{view: w.view(members...), grace: 10 * time.Second, groupVersion: w.groupVersion}
+	in := inspection{view: w.view(members...), grace: 10 * time.Second, maxLedgers: limits.Cluster.Ledgers, groupVersion: w.groupVersion}
 	return in.run()
 }
 

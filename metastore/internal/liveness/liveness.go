@@ -100,6 +100,13 @@ func (t *Tracker) Record(heartbeat *metaapi.Heartbeat, conn <-chan struct{}, ver
 	t.beats[beat.Node.ID] = beat
 }
 
+// Superseded reports whether the process that sent a heartbeat has been heard to send a later one.
+func (t *Tracker) Superseded(heartbeat *metaapi.Heartbeat) bool {
+	last, count := t.beats[heartbeat.Node.ID], heartbeat.Count
+	return last != nil && last.Count != nil && count != nil &&
+		count.Process == last.Count.Process && count.Sent < last.Count.Sent
+}
+
 // Tick notes that this process is running, and starts the timers again if it has been paused. A heartbeat counts as a
 // tick too, since the controller may be waiting on a slow round of Raft.
 func (t *Tracker) Tick(now time.Time) {
@@ -137,12 +144,14 @@ func (t *Tracker) FindDead(nodes []*metaapi.Node, now time.Time) (dead []*metaap
 	return dead
 }
 
-func (t *Tracker) limit(usual time.Duration) time.Duration { return t.speedup.Shorten(usual) + t.Slack }
+func (t *Tracker) limit(usual time.Duration) time.Duration {
+	return t.speedup.ShortenInTests(usual) + t.Slack
+}
 
 // AllPunctual reports whether no node that is recorded as live is close to being found dead.
 func (t *Tracker) AllPunctual(nodes []*metaapi.Node, now time.Time) bool {
 	return !slices.ContainsFunc(nodes, func(n *metaapi.Node) bool {
-		return n.Live && (!t.Connected(n.ID) || t.Silence(n.ID, now) >= t.speedup.Shorten(lateTime))
+		return n.Live && (!t.Connected(n.ID) || t.Silence(n.ID, now) >= t.speedup.ShortenInTests(lateTime))
 	})
 }
 
@@ -183,7 +192,7 @@ func (t *Tracker) Stable(id string, now time.Time) bool {
 		return false
 	}
 	b := t.beats[id]
-	needed := min(t.speedup.Shorten(StableTime)<<min(t.deaths[b.Node.Address].count, 20), maxStableTime)
+	needed := min(t.speedup.ShortenInTests(StableTime)<<min(t.deaths[b.Node.Address].count, 20), maxStableTime)
 	return now.Sub(b.At) < t.limit(lateTime) && b.At.Sub(b.since) >= needed
 }
 
@@ -224,7 +233,7 @@ func (t *Tracker) Absence(id string, now time.Time) time.Duration {
 
 // TimedOut reports whether a node that has no record, and so is never found dead, has been silent for too long.
 func (t *Tracker) TimedOut(id string, now time.Time) bool {
-	return t.Silence(id, now) >= t.speedup.Shorten(SilenceLimit)
+	return t.Silence(id, now) >= t.speedup.ShortenInTests(SilenceLimit)
 }
 
 // Recent reports whether a node has been heard from lately.

@@ -1,27 +1,11 @@
 package machine
 
 import (
-	"cmp"
 	"slices"
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 )
-
-// CopyOn returns a ledger's copy on a bookie, or nil.
-func CopyOn(l *metaapi.Ledger, bookie string) *metaapi.Copy {
-	for _, c := range l.Copies {
-		if c.Bookie == bookie {
-			return c
-		}
-	}
-	return nil
-}
-
-// HoldsNothing reports whether a closed ledger is empty, or wholly lost.
-func HoldsNothing(l *metaapi.Ledger) bool {
-	return l.Extent.Length == 0 || len(l.Lost) == 1 && l.Lost[0].First == 0 && l.Lost[0].Limit == l.Extent.Length
-}
 
 func withoutCopyOn(copies []*metaapi.Copy, bookie string) []*metaapi.Copy {
 	return slices.DeleteFunc(slices.Clone(copies), func(c *metaapi.Copy) bool { return c.Bookie == bookie })
@@ -29,20 +13,7 @@ func withoutCopyOn(copies []*metaapi.Copy, bookie string) []*metaapi.Copy {
 
 // ledgersOn returns the ledgers that have a copy on a bookie, in order.
 func (d *decision) ledgersOn(bookie string) []*metaapi.Ledger {
-	var held []*metaapi.Ledger
-	for l := range d.state.Ledgers() {
-		if CopyOn(l, bookie) != nil {
-			held = append(held, l)
-		}
-	}
-	slices.SortFunc(held, func(a, b *metaapi.Ledger) int { return cmp.Compare(a.ID, b.ID) })
-	return held
-}
-
-func (d *decision) tombstonesOf(bookie string) []*metaapi.Tombstone {
-	return slices.SortedFunc(d.state.Tombstones(bookie), func(a, b *metaapi.Tombstone) int {
-		return cmp.Compare(a.Ledger, b.Ledger)
-	})
+	return d.state.LedgersPlaced(func(l *metaapi.Ledger) bool { return meta.CopyOn(l, bookie) != nil })
 }
 
 // setCopies replaces a ledger's copies. A closed ledger that is left with none is wholly lost.
@@ -59,13 +30,13 @@ func (d *decision) setCopies(old *metaapi.Ledger, copies []*metaapi.Copy) {
 // putCopy replaces the copy that a ledger has on the same bookie.
 func (d *decision) putCopy(l *metaapi.Ledger, c metaapi.Copy) {
 	copies := slices.Clone(l.Copies)
-	copies[slices.Index(copies, CopyOn(l, c.Bookie))] = &c
+	copies[slices.Index(copies, meta.CopyOn(l, c.Bookie))] = &c
 	d.setCopies(l, copies)
 }
 
 // recordTarget gives a ledger a copy on a bookie, unless it has one. Its stamp is the result.
 func (d *decision) recordTarget(l *metaapi.Ledger, bookie string) {
-	target := CopyOn(l, bookie)
+	target := meta.CopyOn(l, bookie)
 	if target == nil {
 		target = &metaapi.Copy{Bookie: bookie, Stamp: d.issue()}
 		d.setCopies(l, append(slices.Clip(l.Copies), target))
@@ -91,7 +62,7 @@ func (d *decision) beginCopy(l *metaapi.Ledger, c *metaapi.BeginCopy) refusal {
 }
 
 func (d *decision) confirmCopy(l *metaapi.Ledger, c *metaapi.ConfirmCopy) refusal {
-	switch held, n := CopyOn(l, c.Bookie), d.state.Node(c.Bookie); {
+	switch held, n := meta.CopyOn(l, c.Bookie), d.state.Node(c.Bookie); {
 	case held == nil || n == nil || held.Stamp != c.Stamp:
 		return invalid("ledger %d has no copy with stamp %d on bookie %s", l.ID, c.Stamp, c.Bookie)
 	case c.Run < n.SureSince:
@@ -103,7 +74,7 @@ func (d *decision) confirmCopy(l *metaapi.Ledger, c *metaapi.ConfirmCopy) refusa
 }
 
 func (d *decision) dropCopy(l *metaapi.Ledger, c *metaapi.DropCopy) refusal {
-	if held := CopyOn(l, c.Bookie); held == nil || held.Stamp != c.Stamp {
+	if held := meta.CopyOn(l, c.Bookie); held == nil || held.Stamp != c.Stamp {
 		return nil
 	}
 	rest := withoutCopyOn(l.Copies, c.Bookie)
@@ -113,7 +84,7 @@ func (d *decision) dropCopy(l *metaapi.Ledger, c *metaapi.DropCopy) refusal {
 			whole++
 		}
 	}
-	if replicas := d.state.Topic(l.Topic).Replicas; whole < replicas && !HoldsNothing(l) {
+	if replicas := d.state.Topic(l.Topic).Replicas; whole < replicas && !meta.HoldsNothing(l) {
 		return refuse(metaapi.Code_NOT_ENOUGH_BOOKIES, "ledger %d would be left with %d of its %d replicas",
 			l.ID, whole, replicas)
 	}
@@ -128,7 +99,7 @@ func (d *decision) markDamaged(c *metaapi.MarkDamaged) {
 	case !IsNewDamage(d.state, c.Ledger, c.Bookie):
 	case l == nil:
 		d.change(metaapi.Change{Tombstone: &metaapi.Tombstone{Bookie: c.Bookie, Ledger: c.Ledger, Stamp: d.issue()}})
-	case CopyOn(l, c.Bookie) == nil:
+	case meta.CopyOn(l, c.Bookie) == nil:
 		// Once the copy is on record, repair makes it whole if it is needed and drops it if it is not.
 		d.setCopies(l, append(slices.Clip(l.Copies), &metaapi.Copy{Bookie: c.Bookie, Stamp: d.issue()}))
 	case l.State == metaapi.LedgerState_OPEN:
@@ -145,7 +116,7 @@ func (d *decision) markDamaged(c *metaapi.MarkDamaged) {
 func IsNewDamage(state *meta.State, ledger int64, bookie string) bool {
 	l := state.Ledger(ledger)
 	if l != nil {
-		if held := CopyOn(l, bookie); held != nil {
+		if held := meta.CopyOn(l, bookie); held != nil {
 			return held.Whole || l.State == metaapi.LedgerState_OPEN && !l.Roll
 		}
 	}
@@ -162,7 +133,7 @@ func IsNewDamage(state *meta.State, ledger int64, bookie string) bool {
 // unconfirmCopies marks every copy on a bookie as not whole, so that repair checks each again.
 func (d *decision) unconfirmCopies(bookie string) {
 	for _, l := range d.ledgersOn(bookie) {
-		if held := CopyOn(l, bookie); held.Whole && !HoldsNothing(l) {
+		if held := meta.CopyOn(l, bookie); held.Whole && !meta.HoldsNothing(l) {
 			d.putCopy(l, metaapi.Copy{Bookie: bookie, Stamp: held.Stamp})
 		}
 	}

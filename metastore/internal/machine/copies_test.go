@@ -5,6 +5,7 @@ import (
 	"testing"
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
 )
 
 // closed adds a ledger of 10 entries that is whole on k1 to k3.
@@ -67,7 +68,7 @@ func TestDamageOvertakesAConfirmationAndRollsAnOpenLedger(t *testing.T) {
 	s.twice(damage(closed, "k2"))
 	equal(s, "the whole copies", s.whole(closed), "k1 k3")
 	s.refused(confirm(closed, "k2", closed, 1), metaapi.Code_INVALID, "no copy with stamp")
-	s.do(confirm(closed, "k2", CopyOn(s.Ledger(closed), "k2").Stamp, 1))
+	s.do(confirm(closed, "k2", meta.CopyOn(s.Ledger(closed), "k2").Stamp, 1))
 
 	s.idle(damage(unclosed, "k4"))
 	s.twice(damage(unclosed, "k2"))
@@ -81,7 +82,7 @@ func TestDamagedCopyThatIsNotOnRecordIsDeletedOnlyIfItsLedgerIsKnownToBeRemoved(
 	s.twice(damage(removed, "k4"))
 	equal(s, "the removed ledger having a tombstone", s.Tombstone("k4", removed) != nil, true)
 	s.twice(damage(kept, "k4"))
-	equal(s, "the stray copy being on record", CopyOn(s.Ledger(kept), "k4") != nil && s.Tombstone("k4", kept) == nil, true)
+	equal(s, "the stray copy being on record", meta.CopyOn(s.Ledger(kept), "k4") != nil && s.Tombstone("k4", kept) == nil, true)
 	equal(s, "the whole copies", s.whole(kept), "k1 k2 k3")
 
 	afterBackup := s.Cluster().Sequence + 1

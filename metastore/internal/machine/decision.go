@@ -5,20 +5,23 @@ import (
 	"slices"
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/node"
 )
 
-// A decision gathers what one command would do. The state does not change while it is being made, so a command can be
-// refused at any point.
+// A decision gathers what one command would do. The state does not change until the decision is complete, so a command
+// can be refused at any point.
 type decision struct {
-	state   *meta.State
-	changes []*metaapi.Change
-	result  int64
-	// refusal is the outcome of a call whose command is refused. The call still leaves a receipt.
-	refusal refusal
-	// issued counts the numbers that the command has taken from the cluster's sequence.
-	issued int64
+	state    *meta.State
+	capacity limits.Capacity
+	changes  []*metaapi.Change
+	result   int64
+	// recordedRefusal is set if a call's command is refused. The changes are then kept, since they hold its receipt.
+	recordedRefusal refusal
+	// issued counts the numbers that the command has taken from the cluster's sequence, and issuedProducers the
+	// producer ids that it has given to transactors.
+	issued, issuedProducers int64
 }
 
 // A refusal says why a command changes nothing. It is nil if the command is accepted.
@@ -32,7 +35,10 @@ func IsKnown(c *metaapi.Command) bool {
 	if c == nil || c.CountSetFieldsCommand() != 1 {
 		return false
 	}
-	return c.Call == nil || c.Call.Command == nil || c.Call.Command.Call == nil && IsKnown(c.Call.Command)
+	if c.Call == nil || c.Call.Command == nil {
+		return true
+	}
+	return c.Call.Command.Call == nil && IsKnown(c.Call.Command) // A call may not enclose another call.
 }
 
 // IsReserved reports whether a command is one that only the controller may give.
@@ -42,7 +48,7 @@ func IsReserved(c *metaapi.Command) bool {
 	}
 	return c.BeginCluster != nil || c.BeginEra != nil || c.RaiseFormat != nil || c.BumpVersion != nil ||
 		c.RegisterNode != nil || c.MarkDead != nil || c.RemoveNode != nil || c.Drain != nil || c.Forget != nil ||
-		c.EndRebalance != nil || c.AssignGroup != nil || c.RemoveTombstones != nil ||
+		c.EndRebalance != nil || c.AssignGroup != nil || c.RemoveTombstones != nil || c.ExpireTransaction != nil ||
 		c.BeginCopy != nil || c.ConfirmCopy != nil || c.DropCopy != nil || c.MarkDamaged != nil || c.DeclareLost != nil
 }
 
@@ -51,7 +57,7 @@ func IsReserved(c *metaapi.Command) bool {
 func (d *decision) decideInFormat(c *metaapi.Command) refusal {
 	format := d.state.Format()
 	if format == node.Format || c.RaiseFormat != nil {
-		return d.decide(c)
+		return d.decideWithinCapacity(c)
 	}
 	meta.Restrict(c, format)
 	refusal := d.decide(c)
@@ -81,6 +87,16 @@ func (d *decision) decide(c *metaapi.Command) refusal {
 		return withClaim(d, c.CloseLedger, d.closeLedger)
 	case c.Trim != nil:
 		return withClaim(d, c.Trim, d.trim)
+	case c.ReplaceLedgers != nil:
+		return withClaim(d, c.ReplaceLedgers, d.replaceLedgers)
+	case c.AdoptLedger != nil:
+		return withClaim(d, c.AdoptLedger, d.adoptLedger)
+	case c.EndCompaction != nil:
+		return withClaim(d, c.EndCompaction, d.endCompaction)
+	case c.Truncate != nil:
+		return d.truncate(c.Truncate)
+	case c.WantCompaction != nil:
+		return d.wantCompaction(c.WantCompaction)
 	case c.LeaseProducers != nil:
 		return d.leaseProducers(c.LeaseProducers.Count)
 	case c.AlterTopic != nil:
@@ -105,8 +121,22 @@ func (d *decision) decide(c *metaapi.Command) refusal {
 		return d.commit(c.Commit)
 	case c.Seek != nil:
 		return d.seek(c.Seek)
+	case c.StoreGeneration != nil:
+		return d.storeGeneration(c.StoreGeneration)
+	case c.CommitOffsets != nil:
+		return d.commitOffsets(c.CommitOffsets)
 	case c.DeleteCursors != nil:
 		return d.deleteCursors(c.DeleteCursors)
+	case c.InitTransactor != nil:
+		return d.initTransactor(c.InitTransactor)
+	case c.AddToTransaction != nil:
+		return d.addToTransaction(c.AddToTransaction)
+	case c.EndTransaction != nil:
+		return d.endTransaction(c.EndTransaction)
+	case c.ExpireTransaction != nil:
+		d.expireTransaction(c.ExpireTransaction)
+	case c.RemoveParticipants != nil:
+		return withClaim(d, c.RemoveParticipants, d.removeParticipants)
 	case c.CreateToken != nil:
 		return d.createToken(c.CreateToken.Token)
 	case c.RevokeToken != nil:
@@ -119,6 +149,12 @@ func (d *decision) decide(c *metaapi.Command) refusal {
 		d.deleteQueue(c.DeleteQueue.Queue)
 	case c.Redrive != nil:
 		return d.redrive(c.Redrive)
+	case c.AlterQueue != nil:
+		return d.alterQueue(c.AlterQueue)
+	case c.PurgeQueue != nil:
+		return d.purgeQueue(c.PurgeQueue)
+	case c.ChangeJobs != nil:
+		return d.changeJobs(c.ChangeJobs)
 	case c.AdvanceQueue != nil:
 		return withClaim(d, c.AdvanceQueue, d.advanceQueue)
 	case c.AssignGroup != nil:
@@ -175,6 +211,7 @@ func (d *decision) issue() int64 {
 func (d *decision) editCluster() *metaapi.Cluster {
 	cluster := new(*d.state.Cluster())
 	cluster.Sequence += d.issued
+	cluster.Producers += d.issuedProducers
 	d.change(metaapi.Change{Cluster: cluster})
 	return cluster
 }
@@ -199,13 +236,13 @@ func (d *decision) call(c *metaapi.Call) refusal {
 		receipt.Floor = kept[0].Index
 	}
 	if c.Command != nil {
-		d.refusal = d.decide(c.Command)
+		d.recordedRefusal = d.decideWithinCapacity(c.Command)
 	}
 	switch {
-	case d.refusal != nil && d.refusal.Code == metaapi.Code_STALE_EPOCH:
-		// The broker read metadata that has moved on, and the next try gets a new command.
-		return d.refusal
-	case d.refusal != nil:
+	case d.recordedRefusal != nil && d.recordedRefusal.Code == metaapi.Code_STALE_EPOCH:
+		// This refusal leaves no receipt. The broker used stale metadata, and builds a new command for the next try.
+		return d.recordedRefusal
+	case d.recordedRefusal != nil:
 		// The caller is told that nothing has changed, so a try that is still on its way must fail too.
 		d.changes, d.result = nil, 0
 	case len(d.changes) > 0 && d.state.ChangedSince(c.Index, c.Subject): //mutant:overtaken
@@ -213,12 +250,12 @@ func (d *decision) call(c *metaapi.Call) refusal {
 	case c.Command != nil:
 		receipt.Topic, receipt.Node = d.topicAfter(c.Command), d.nodeBefore(c.Command)
 	}
-	receipt.Value, receipt.Refusal = d.result, d.refusal
+	receipt.Value, receipt.Refusal = d.result, d.recordedRefusal
 	d.change(metaapi.Change{Receipt: receipt})
 	return nil
 }
 
-// topicAfter returns the topic that an accepted command has made or changed, if its caller is told of one.
+// topicAfter returns the topic that an accepted command has made or changed, or nil if the reply needs no topic.
 func (d *decision) topicAfter(c *metaapi.Command) *metaapi.Topic {
 	var id int64
 	switch {
@@ -271,5 +308,9 @@ func (d *decision) raiseFormat(format int32) refusal {
 		return invalid("the node at %s does not support format %d", older[0].Address, format)
 	}
 	d.editCluster().Format = format
+	// Their coordinators start again, and use what the format adds.
+	for _, q := range d.state.Queues() {
+		d.reviseQueue(*q)
+	}
 	return nil
 }

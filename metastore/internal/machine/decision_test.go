@@ -57,7 +57,7 @@ func TestEntriesAndSnapshotsCarryTheClustersFormat(t *testing.T) {
 	s := upgrading(t)
 	readByFormat1 := func() error {
 		_, entryErr := entryFormat.At(1).Unwrap(must(EncodeEntry([]command{lease(1)}, s.Format())))
-		_, snapshotErr := snapshotFormat.At(1).Unwrap(must(EncodeSnapshot(s.Export())))
+		_, snapshotErr := snapshotFormat.At(1).Unwrap(must(EncodeSnapshot(s.Snapshot())))
 		if errors.Is(entryErr, versioned.ErrNewer) != errors.Is(snapshotErr, versioned.ErrNewer) {
 			t.Errorf("the entry got %v, but the snapshot %v", entryErr, snapshotErr)
 		}
@@ -226,7 +226,7 @@ func TestACallOlderThanTheReceiptsIsRefused(t *testing.T) {
 	for i := range keptReceipts {
 		s.machine.Apply([]command{s.call(3, strconv.Itoa(i), nil)})
 	}
-	s.machine.Restore(must(DecodeSnapshot(must(EncodeSnapshot(s.Export())))))
+	s.machine.Restore(must(DecodeSnapshot(must(EncodeSnapshot(s.Snapshot())))))
 	s.State = s.machine.State()
 
 	equal(s, "the number of receipts", len(s.Receipts()), keptReceipts)

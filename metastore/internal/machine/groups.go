@@ -1,6 +1,7 @@
 package machine
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -10,16 +11,20 @@ import (
 )
 
 func (d *decision) createGroup(name string) refusal {
-	g, refusal := d.groupNamed(name)
+	g, refusal := d.findOrCreateGroup(name)
 	if refusal == nil {
 		d.result = g.ID
 	}
 	return refusal
 }
 
-// groupNamed returns a copy of a group, which it makes if need be.
-func (d *decision) groupNamed(name string) (*metaapi.Group, refusal) {
-	if err := limits.CheckName("group", name); err != nil {
+// findOrCreateGroup returns a copy of the group with a name, and creates the group if it is missing.
+func (d *decision) findOrCreateGroup(name string) (*metaapi.Group, refusal) {
+	err := limits.CheckName("group", name)
+	if d.state.Format() < 2 {
+		err = cmp.Or(limits.CheckPlainName("group", name), err)
+	}
+	if err != nil {
 		return nil, invalid("%v", err)
 	}
 	g := d.state.GroupNamed(name)
@@ -30,10 +35,10 @@ func (d *decision) groupNamed(name string) (*metaapi.Group, refusal) {
 	return new(*g), nil
 }
 
-// groupOf returns a copy of the group that a command means, by its name if it gives one.
+// groupOf returns a copy of a command's group. If the command gives a name, a missing group is created.
 func (d *decision) groupOf(id int64, name string) (*metaapi.Group, refusal) {
 	if name != "" {
-		return d.groupNamed(name)
+		return d.findOrCreateGroup(name)
 	}
 	return d.group(id, nil)
 }
@@ -51,7 +56,7 @@ func (d *decision) deleteGroup(id int64) refusal {
 	return nil
 }
 
-// group returns a copy of a group, if it is there and at the epoch, where one is given.
+// group returns a copy of a group, or refuses if the group is missing. It also checks the epoch, if one is given.
 func (d *decision) group(id int64, epoch *int64) (*metaapi.Group, refusal) {
 	switch g := d.state.Group(id); {
 	case g == nil:
@@ -70,7 +75,7 @@ func (d *decision) assignGroup(c *metaapi.AssignGroup) refusal {
 	}
 	g.Epoch = d.issue()
 	g.Coordinator = ""
-	if TakesPartitions(d.state.Node(c.Coordinator)) {
+	if meta.TakesPartitions(d.state.Node(c.Coordinator)) {
 		g.Coordinator = c.Coordinator
 	}
 	d.change(metaapi.Change{Group: g})
@@ -83,16 +88,22 @@ func (d *decision) join(c *metaapi.Join) refusal {
 		return refusal
 	}
 	m := c.Member
-	if m == nil || m.ID == "" {
-		return invalid("a member needs an id")
+	if m == nil || m.ID == "" || m.Kafka != nil {
+		return invalid("a member needs an id, and cannot be a Kafka client")
 	}
 	old := meta.MemberOf(g, m.ID)
 	switch {
+	case meta.HasKafkaMembers(g):
+		return errOtherProtocol(g, "Kafka")
 	case m.Equals(old):
 		return nil
 	case old == nil && len(g.Members) >= limits.Members:
 		return invalid("group %q is at the limit of %d members", g.Name, limits.Members)
+	case old == nil && len(g.Members) > 0 && d.state.Format() >= 2:
+		d.change(metaapi.Change{MemberChange: &metaapi.MemberChange{Group: g.ID, Generation: d.issue(), Joined: m}})
+		return nil
 	case old == nil:
+		d.abortPendingOffsets(g.ID)
 		g.Members = append(slices.Clip(g.Members), m)
 	default:
 		g.Members = slices.Clone(g.Members)
@@ -114,15 +125,21 @@ func (d *decision) leave(c *metaapi.Leave) refusal {
 	if refusal != nil {
 		return refusal
 	}
-	if m := meta.MemberOf(g, c.Member); m != nil && m.Incarnation == c.Incarnation {
+	m := meta.MemberOf(g, c.Member)
+	if m == nil || m.Incarnation != c.Incarnation {
+		return nil
+	}
+	g.Generation = d.issue()
+	if len(g.Members) > 1 && d.state.Format() >= 2 {
+		d.change(metaapi.Change{MemberChange: &metaapi.MemberChange{Group: g.ID, Generation: g.Generation, Left: &m.ID}})
+	} else {
 		g.Members = slices.DeleteFunc(slices.Clone(g.Members), m.Equals)
 		if len(g.Members) == 0 {
 			g.LastTopics = m.Topics
 		}
-		g.Generation = d.issue()
 		d.change(metaapi.Change{Group: g})
-		d.revokeGrants(g, m.ID, nil)
 	}
+	d.revokeGrants(g, m.ID, nil)
 	return nil
 }
 
@@ -130,11 +147,11 @@ func (d *decision) leave(c *metaapi.Leave) refusal {
 func (d *decision) revokeGrants(g *metaapi.Group, member string, keep []int64) {
 	for _, old := range d.state.Cursors(g.ID) {
 		c := *old
-		if c.Planned == member && !slices.Contains(keep, c.Topic) {
-			c.Planned = ""
+		if c.PlannedMember == member && !slices.Contains(keep, c.Topic) {
+			c.PlannedMember = ""
 		}
 		if c.Holder == member {
-			d.grant(&c, c.Planned)
+			d.grant(&c, c.PlannedMember)
 		}
 		d.putCursor(&c)
 	}
@@ -158,7 +175,7 @@ func (d *decision) plan(c *metaapi.Plan) refusal {
 		if share.Member != "" && (m == nil || !slices.Contains(m.Topics, share.Topic)) {
 			return invalid("%q is not a member that subscribes to topic %d", share.Member, share.Topic)
 		}
-		cursor.Planned = share.Member
+		cursor.PlannedMember = share.Member
 		if cursor.Holder == "" {
 			d.grant(cursor, share.Member)
 		}
@@ -207,7 +224,7 @@ func (d *decision) commit(c *metaapi.Commit) refusal {
 	switch {
 	case old == nil || c.Grant == 0:
 		return staleGrant(c.Partition)
-	case c.Release && c.Grant == old.Released && c.Offset <= old.Offset:
+	case c.Release && c.Grant == old.ReleasedGrant && c.Offset <= old.Offset:
 		return nil
 	case c.Grant != old.Grant: //mutant:grant
 		return staleGrant(c.Partition)
@@ -215,11 +232,11 @@ func (d *decision) commit(c *metaapi.Commit) refusal {
 	cursor := *old
 	if c.Offset > cursor.Offset {
 		cursor.Skipped += meta.CountSkipped(old, d.state.Partition(meta.CursorKey(old)).StartOffset, c.Offset, c.Lost)
-		cursor.Offset, cursor.Time = c.Offset, c.Time
+		cursor.Offset, cursor.Time, cursor.Metadata = c.Offset, c.Time, ""
 	}
 	if c.Release {
-		cursor.Released = c.Grant //mutant:release
-		d.grant(&cursor, cursor.Planned)
+		cursor.ReleasedGrant = c.Grant //mutant:release
+		d.grant(&cursor, cursor.PlannedMember)
 	}
 	d.putCursor(&cursor)
 	return nil
@@ -230,18 +247,30 @@ func (d *decision) seek(c *metaapi.Seek) refusal {
 	if refusal != nil {
 		return refusal
 	}
+	expel := meta.HasKafkaMembers(g)
+	if expel && slices.ContainsFunc(c.Moves, func(m *metaapi.CursorMove) bool { return m.Initial || m.Grant != 0 }) {
+		return errOtherProtocol(g, "Kafka") // The seek is that of a Quire client, which means to be a member.
+	}
+	if expel {
+		d.expelKafkaMembers(g)
+	}
 	for _, move := range c.Moves {
 		cursor := d.cursor(g.ID, meta.PartitionKey{Topic: c.Topic, Partition: move.Partition})
 		switch {
 		case cursor == nil || move.Offset < 0:
 			return invalid("cannot seek to offset %d of partition %d of topic %d", move.Offset, move.Partition, c.Topic)
-		case cursor.LastSeek > c.After, move.Initial && (cursor.Offset >= 0 || cursor.Holder != ""):
-			continue
+		case cursor.LastSeek > c.After:
+			continue // A later seek has moved the cursor, or this seek is a repeat.
+		case move.Initial && (cursor.Offset >= 0 || cursor.Holder != ""):
+			continue // An initial offset is only for a cursor that has no offset and no holder.
 		case move.Grant != 0 && move.Grant != cursor.Grant:
 			return staleGrant(move.Partition)
 		}
-		cursor.Offset, cursor.Skipped = move.Offset, 0
+		cursor.Offset, cursor.Skipped, cursor.Metadata = move.Offset, 0, ""
 		cursor.LastSeek = d.issue()
+		if expel {
+			cursor.Holder, cursor.PlannedMember = "", ""
+		}
 		d.grant(cursor, cursor.Holder)
 		d.putCursor(cursor)
 	}
@@ -259,7 +288,7 @@ func (d *decision) deleteCursors(c *metaapi.TopicCursors) refusal {
 				m.ID, g.Name, topic.Name)
 		}
 	}
-	if slices.ContainsFunc(d.state.Cursors(g.ID), func(held *metaapi.Cursor) bool { return held.Topic == c.Topic }) {
+	if d.state.HasCursors(g.ID, c.Topic) {
 		d.change(metaapi.Change{RemovedCursors: c})
 	}
 	return nil

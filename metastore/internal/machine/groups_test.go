@@ -186,3 +186,21 @@ func TestRestoreKeepsCursorsAndForgetsMembers(t *testing.T) {
 	s.do(s.resize(3))
 	equal(s.script, "an added partition's first offset", s.Partition(meta.PartitionKey{Topic: s.topic, Partition: 2}).NextOffset, 1<<meta.EraShift)
 }
+
+func TestAJoinOrALeaveDoesNotRepeatTheOtherMembersToWatchers(t *testing.T) {
+	s := newGroupScript(t)
+	mirror := meta.NewState()
+	mirror.Merge(s.Export())
+	s.twice(s.join("c", 1))
+	s.twice(s.expire("a"))
+	update := s.machine.Since(mirror.Version())
+	for _, c := range update.Changes {
+		if c.Group != nil {
+			t.Errorf("watchers are sent %v", c.Group)
+		}
+	}
+	mirror.Merge(update)
+	if g := mirror.Group(s.id); !g.Equals(s.Group(s.id)) || len(g.Members) != 2 || g.Members[1].ID != "c" {
+		t.Errorf("a mirror has %v", g)
+	}
+}

@@ -2,17 +2,19 @@
 // reads no clock and uses no random numbers, so the same entries make the same state on every node. That includes the
 // text of a refusal, which a receipt may store.
 //
-// Apply decides each command against the state, which gives an outcome and a list of changes, and merges those before
-// it decides the next. A refused command changes nothing, though a client's call may leave a receipt that says so.
-// Records are copied and never modified, because watchers and snapshots share them.
+// Apply decides each command against the state, which gives an outcome and a list of changes. It merges the changes
+// before it decides the next command. A refused command changes nothing, though a client's call may leave a receipt
+// that says so. Records are copied and never modified, because watchers and snapshots share them.
 package machine
 
 import (
 	"fmt"
+	"iter"
 	"math"
 	"slices"
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/node"
 	"github.com/quire-mq/quire/internal/versioned"
@@ -24,6 +26,9 @@ const maxHistoryWeight = 1 << 16
 
 // A Machine is the metadata and its recent history. It is not safe for concurrent use.
 type Machine struct {
+	// Capacity may be changed before the first entry is applied.
+	Capacity limits.Capacity
+
 	state *meta.State
 	// history holds the updates that made the latest versions, oldest first, and weight is the sum of their weights.
 	history []*metaapi.Update
@@ -31,7 +36,7 @@ type Machine struct {
 }
 
 // New returns a machine with empty metadata.
-func New() *Machine { return &Machine{state: meta.NewState()} }
+func New() *Machine { return &Machine{Capacity: limits.Cluster, state: meta.NewState()} }
 
 // State returns the metadata, to be read only.
 func (m *Machine) State() *meta.State { return m.state }
@@ -41,12 +46,12 @@ func (m *Machine) Apply(commands []*metaapi.Command) *metaapi.Outcomes {
 	update := &metaapi.Update{Version: m.state.Version() + 1}
 	outcomes := make([]*metaapi.Outcome, len(commands))
 	for i, command := range commands {
-		d := decision{state: m.state}
+		d := decision{state: m.state, capacity: m.Capacity}
 		if refusal := d.decideInFormat(command); refusal != nil {
 			outcomes[i] = &metaapi.Outcome{Refusal: refusal}
 			continue
 		}
-		outcomes[i] = &metaapi.Outcome{Value: d.result, Refusal: d.refusal}
+		outcomes[i] = &metaapi.Outcome{Value: d.result, Refusal: d.recordedRefusal}
 		if len(d.changes) > 0 {
 			m.state.Merge(&metaapi.Update{Version: update.Version, Changes: d.changes})
 			update.Changes = append(update.Changes, d.changes...)
@@ -63,7 +68,7 @@ func (m *Machine) Apply(commands []*metaapi.Command) *metaapi.Outcomes {
 }
 
 func (m *Machine) addToHistory(update *metaapi.Update) {
-	// Most commands issue a number and so replace the cluster's record, of which only the last matters.
+	// Most commands issue a number and so replace the cluster's record, and watchers need only its last copy.
 	update.Changes = slices.DeleteFunc(update.Changes, func(c *metaapi.Change) bool {
 		return c.Cluster != nil && c.Cluster != m.state.Cluster()
 	})
@@ -76,28 +81,21 @@ func (m *Machine) addToHistory(update *metaapi.Update) {
 	}
 }
 
-// weightOf counts an update's changes, and more for those that have many spans or receipts.
-func weightOf(update *metaapi.Update) int {
-	spans := 0
+func weightOf(update *metaapi.Update) (weight int) {
 	for _, c := range update.Changes {
-		if c.QueueCursor != nil {
-			spans += len(c.QueueCursor.Spans)
-		}
-		if c.QueueReceipts != nil {
-			spans += len(c.QueueReceipts.Packed) / meta.QueueReceiptBytes
-		}
+		weight += meta.Weight(c)
 	}
-	return len(update.Changes) + spans/4
+	return weight
 }
 
-// Since returns the update that brings a copy at the given version up to date. It is a full one for version 0, and for
-// any that the history does not reach.
+// Since returns the update that brings a copy at the given version up to date. It returns nil for version 0, and for
+// any that the history does not reach. Such a copy must start again from a snapshot.
 func (m *Machine) Since(version int64) *metaapi.Update {
 	now := m.state.Version()
-	// A restore changes the backup's records but not its version, so during one only a full update is safe.
+	// A restore changes the backup's records but not its version, so during one only a snapshot is safe.
 	restoring := m.state.Cluster().Restoring && version != now
 	if restoring || version <= 0 || version > now || now-version > int64(len(m.history)) {
-		return m.state.Export()
+		return nil
 	}
 	update := &metaapi.Update{Version: now}
 	for _, past := range m.history[len(m.history)-int(now-version):] {
@@ -106,11 +104,16 @@ func (m *Machine) Since(version int64) *metaapi.Update {
 	return update
 }
 
-// Restore replaces the metadata with a snapshot's.
-func (m *Machine) Restore(snapshot *metaapi.Update) {
-	*m = *New()
-	m.state.Merge(snapshot)
+// Updates is Since, but gives the pages of a snapshot where that gives nil. They may be read at any later time.
+func (m *Machine) Updates(version int64) iter.Seq[*metaapi.Update] {
+	if update := m.Since(version); update != nil {
+		return slices.Values([]*metaapi.Update{update})
+	}
+	return m.state.Snapshot().Pages()
 }
+
+// Restore replaces the metadata.
+func (m *Machine) Restore(state *meta.State) { *m = Machine{Capacity: m.Capacity, state: state} }
 
 // Thrift ignores fields that it does not know, so entries and snapshots are marked with the cluster's format, and an
 // older node stops rather than misread them.
@@ -140,34 +143,18 @@ func DecodeEntry(data []byte) ([]*metaapi.Command, error) {
 	}
 	for _, c := range entry.Commands {
 		if !IsKnown(c) {
-			return nil, errUnknown(entryFormat, "command")
+			return nil, fmt.Errorf("%s %w: it has a command that this release does not know",
+				entryFormat.Name, versioned.ErrNewer)
 		}
 	}
 	return entry.Commands, nil
 }
 
-// EncodeSnapshot makes a snapshot of an exported state.
-func EncodeSnapshot(export *metaapi.Update) ([]byte, error) {
-	return meta.Encode(snapshotFormat.At(meta.FormatOf(export)), export)
-}
+// EncodeSnapshot returns what Raft stores of a snapshot.
+func EncodeSnapshot(snapshot *meta.Snapshot) ([]byte, error) { return snapshot.Encode(snapshotFormat) }
 
-// DecodeSnapshot returns what EncodeSnapshot was given.
-func DecodeSnapshot(data []byte) (*metaapi.Update, error) {
-	var export metaapi.Update
-	if err := meta.Decode(snapshotFormat, data, &export); err != nil {
-		return nil, err
-	}
-	for _, c := range export.Changes {
-		if c.CountSetFieldsChange() != 1 {
-			return nil, errUnknown(snapshotFormat, "record")
-		}
-	}
-	return &export, nil
-}
-
-func errUnknown(format versioned.Format, what string) error {
-	return fmt.Errorf("%s %w: it has a %s that this release does not know", format.Name, versioned.ErrNewer, what)
-}
+// DecodeSnapshot returns the state that EncodeSnapshot was given.
+func DecodeSnapshot(data []byte) (*meta.State, error) { return meta.DecodeState(snapshotFormat, data) }
 
 // Restored returns the metadata that a restore from a backup begins with. It keeps what cannot have been undone since,
 // and trusts nothing else:
@@ -175,12 +162,13 @@ func errUnknown(format versioned.Format, what string) error {
 //   - Brokers, metastore nodes and groups' members will introduce themselves again.
 //   - A tombstone may be for a copy that has since been made again.
 //   - A copy may have been dropped, so each is to be verified.
+//   - An open transaction may have ended either way, and later epochs may have been used.
 //
 // Nothing may be issued from its sequences until BeginEra, because the cluster may have gone on to use any number of
 // the backup's era.
-func Restored(backup *meta.State, restoreID string) *metaapi.Update {
-	restored := &metaapi.Update{Version: backup.Version(), Full: true}
-	for _, c := range backup.Export().Changes {
+func Restored(backup *meta.State, restoreID string) *meta.State {
+	restored := meta.NewState()
+	for c := range backup.Snapshot().Changes() {
 		switch {
 		case c.Cluster != nil:
 			c.Cluster = new(*c.Cluster)
@@ -188,7 +176,8 @@ func Restored(backup *meta.State, restoreID string) *metaapi.Update {
 		case c.Node != nil && c.Node.Role == metaapi.Role_BOOKIE:
 			c.Node = new(*c.Node)
 			c.Node.Live = false
-		case c.Node != nil, c.Tombstone != nil:
+		case c.Node != nil, c.Tombstone != nil, c.Transactor != nil,
+			c.Participant != nil && c.Participant.State == metaapi.TransactionState_OPEN:
 			continue
 		case c.Partition != nil:
 			c.Partition = new(*c.Partition)
@@ -197,12 +186,13 @@ func Restored(backup *meta.State, restoreID string) *metaapi.Update {
 			c.Group = &metaapi.Group{ID: c.Group.ID, Name: c.Group.Name, LastTopics: meta.Subscriptions(c.Group)}
 		case c.Cursor != nil:
 			c.Cursor = new(*c.Cursor)
-			c.Cursor.Planned, c.Cursor.Holder, c.Cursor.Grant = "", "", 0
+			c.Cursor.PlannedMember, c.Cursor.Holder, c.Cursor.Grant = "", "", 0
 		case c.Ledger != nil:
 			c.Ledger = unverified(c.Ledger)
 		}
-		restored.Changes = append(restored.Changes, c)
+		restored.Merge(&metaapi.Update{Changes: []*metaapi.Change{c}, More: true})
 	}
+	restored.Merge(&metaapi.Update{Version: backup.Version()})
 	return restored
 }
 
@@ -227,15 +217,23 @@ func (d *decision) beginEra(era int64) refusal {
 	}
 	base := era << meta.EraShift
 	cluster.Abandoned = append(slices.Clip(cluster.Abandoned), &metaapi.Range{First: cluster.Sequence + 1, Limit: base})
+	for _, l := range d.state.LedgersPlaced(func(l *metaapi.Ledger) bool { return l.Extent == nil }) {
+		// An output may have replaced its inputs since the backup. It is left on the bookies, for its owner to adopt.
+		if l.Rewritten {
+			cluster.Abandoned = append(cluster.Abandoned, &metaapi.Range{First: l.ID, Limit: l.ID + 1})
+		}
+	}
 	cluster.Restoring = false
 	cluster.Sequence, cluster.Producers = base, base
 	d.change(metaapi.Change{Cluster: &cluster})
-	for _, c := range d.state.Export().Changes {
+	for c := range d.state.Snapshot().Changes() {
 		switch {
 		case c.Partition != nil:
 			p := *c.Partition
 			p.Epoch, p.NextOffset = base, base //mutant:era-offsets
 			d.putPartition(&p)
+		case c.Ledger != nil && c.Ledger.Rewritten && c.Ledger.Extent == nil:
+			d.change(metaapi.Change{RemovedLedger: &c.Ledger.ID})
 		case c.Ledger != nil:
 			// A bookie refuses a copy that is older than a tombstone it has carried out.
 			l := unverified(c.Ledger)

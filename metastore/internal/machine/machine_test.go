@@ -1,6 +1,7 @@
 package machine
 
 import (
+	"bytes"
 	"errors"
 	"math/rand/v2"
 	"slices"
@@ -34,8 +35,8 @@ func randomCommand(r *rand.Rand, s *meta.State) command {
 	digit := pick(r, "1", "2", "3", "4")
 	var stamp int64
 	var copies []*metaapi.Copy
-	if l := s.Ledger(ledger); l != nil && CopyOn(l, k) != nil {
-		stamp, copies = CopyOn(l, k).Stamp, l.Copies
+	if l := s.Ledger(ledger); l != nil && meta.CopyOn(l, k) != nil {
+		stamp, copies = meta.CopyOn(l, k).Stamp, l.Copies
 	}
 	return pick(r,
 		pick(r, alter(p.Topic, 1+r.Int32N(3)), move(claim, b), drain(pick(r, b, k), r.IntN(3) > 0), endRebalance(b), forget("k4")),
@@ -69,7 +70,7 @@ func TestEveryCopyOfTheMetadataAgrees(t *testing.T) {
 		r := rand.New(rand.NewPCG(seed, 0))
 		leader, follower, mirror := newScript(t).machine, newScript(t).machine, meta.NewState()
 		for step := range 300 {
-			published := leader.State().Export()
+			published := leader.State().Snapshot()
 			encoded := must(EncodeSnapshot(published))
 			if r.IntN(20) == 0 {
 				follower.Restore(must(DecodeSnapshot(encoded)))
@@ -88,11 +89,14 @@ func TestEveryCopyOfTheMetadataAgrees(t *testing.T) {
 			if !follower.Apply(decoded).Equals(outcomes) || !follower.State().Export().Equals(now) {
 				t.Fatalf("seed %d, step %d: the follower differs after %v", seed, step, commands)
 			}
-			if !published.Equals(must(DecodeSnapshot(encoded))) {
+			if !bytes.Equal(must(EncodeSnapshot(published)), encoded) {
 				t.Fatalf("seed %d, step %d: %v modified a published record", seed, step, commands)
 			}
 			if r.IntN(5) == 0 {
-				if mirror.Merge(pick(r, leader, follower).Since(mirror.Version())); !mirror.Export().Equals(now) {
+				for update := range pick(r, leader, follower).Updates(mirror.Version()) {
+					mirror.Merge(update)
+				}
+				if !mirror.Export().Equals(now) {
 					t.Fatalf("seed %d, step %d: the mirror differs", seed, step)
 				}
 			}
@@ -118,7 +122,7 @@ func TestAWatcherTooFarBehindGetsAFullUpdate(t *testing.T) {
 		s.machine.Apply([]command{big})
 	}
 	for version, full := range map[int64]bool{0: true, start: true, start + 1: false, s.Version(): false, s.Version() + 1: true} {
-		equal(s, "the update being full", s.machine.Since(version).Full, full)
+		equal(s, "the update being full", slices.Collect(s.machine.Updates(version))[0].Full, full)
 	}
 }
 
@@ -161,7 +165,7 @@ func FuzzNoEntryPanics(f *testing.F) {
 func FuzzNoSnapshotPanics(f *testing.F) {
 	m := New()
 	m.Apply([]command{register(bookie("k1", 1)), create("t", 1, 1), open(&metaapi.Claim{Topic: 1}, 0, "k1")})
-	f.Add(must(snapshotFormat.Unwrap(must(EncodeSnapshot(m.State().Export())))))
+	f.Add(must(snapshotFormat.Unwrap(must(EncodeSnapshot(m.State().Snapshot())))))
 	f.Fuzz(func(_ *testing.T, payload []byte) {
 		if snapshot, err := DecodeSnapshot(snapshotFormat.Wrap(payload)); err == nil {
 			New().Restore(snapshot)

@@ -61,7 +61,7 @@ func Registered(state *meta.State, n *metaapi.Node) bool {
 func recordOf(n, old *metaapi.Node) *metaapi.Node {
 	record := new(*n)
 	record.Live = n.Offline == ""
-	record.Draining, record.Rebalancing = old.Draining, old.Rebalancing
+	record.Draining, record.Rebalancing, record.KafkaID = old.Draining, old.Rebalancing, old.KafkaID
 	record.SureSince = max(n.SureSince, old.SureSince)
 	return record
 }
@@ -97,6 +97,9 @@ func (d *decision) register(n *metaapi.Node) refusal {
 	if arriving {
 		record.Rebalancing = d.needsRebalance(record)
 	}
+	if record.KafkaAddress != "" {
+		record.KafkaID = d.kafkaID(record.KafkaAddress)
+	}
 	d.change(metaapi.Change{Node: record})
 	if record.SureSince > old.SureSince {
 		d.unconfirmCopies(n.ID)
@@ -106,7 +109,7 @@ func (d *decision) register(n *metaapi.Node) refusal {
 
 // needsRebalance reports whether a node that has just arrived may have partitions or ledgers to take a share of.
 func (d *decision) needsRebalance(n *metaapi.Node) bool {
-	return n.Role != metaapi.Role_METASTORE && !n.Draining && len(d.state.Topics()) > 0
+	return n.Role != metaapi.Role_METASTORE && !n.Draining && d.state.Totals().Topics > 0
 }
 
 // editNode changes a node's record, if it has one.
@@ -172,8 +175,7 @@ func (d *decision) checkRemaining(going *metaapi.Node) refusal {
 // removeNode leaves no partition, copy or tombstone whose node has no record.
 func (d *decision) removeNode(id string) {
 	n := d.state.Node(id)
-	if n == nil || n.Live ||
-		n.Role == metaapi.Role_BOOKIE && (len(d.ledgersOn(id)) > 0 || !n.Draining && len(d.tombstonesOf(id)) > 0) {
+	if n == nil || n.Live || d.state.Usage(id).Ledgers > 0 || !n.Draining && d.state.TombstoneCount(id) > 0 {
 		return
 	}
 	if n.Draining && n.Role != metaapi.Role_BROKER {
@@ -186,15 +188,10 @@ func (d *decision) removeNode(id string) {
 }
 
 func (d *decision) releasePartitions(broker string) {
-	var owned []meta.PartitionKey
 	for p := range d.state.Partitions() {
 		if p.Owner == broker {
-			owned = append(owned, meta.KeyOf(p))
+			d.startEpoch(*p, "")
 		}
-	}
-	slices.SortFunc(owned, meta.PartitionKey.Compare)
-	for _, key := range owned {
-		d.startEpoch(*d.state.Partition(key), "")
 	}
 }
 
@@ -213,7 +210,7 @@ func (d *decision) forget(id string) refusal {
 	for _, l := range d.ledgersOn(id) {
 		d.setCopies(l, withoutCopyOn(l.Copies, id))
 	}
-	for _, t := range d.tombstonesOf(id) {
+	for t := range d.state.Tombstones(id) {
 		d.change(metaapi.Change{RemovedTombstone: t})
 	}
 	if n != nil {

@@ -11,8 +11,8 @@ import (
 
 type claimer interface{ GetClaim() *metaapi.Claim }
 
-// withClaim decides a command of a partition's owner, unless the partition's epoch has moved on. That is what fences a
-// deposed owner. The rule is given a copy of the partition.
+// withClaim checks that a command's claim names the partition's current epoch, which fences a deposed owner. It then
+// calls the command's rule with a copy of the partition.
 func withClaim[C claimer](d *decision, c C, rule func(*metaapi.Partition, C) refusal) refusal {
 	claim := c.GetClaim()
 	if claim == nil {
@@ -38,23 +38,18 @@ func (d *decision) putPartition(p *metaapi.Partition) {
 
 func (d *decision) assign(p *metaapi.Partition, c *metaapi.Assign) refusal {
 	owner := ""
-	if TakesPartitions(d.state.Node(c.Owner)) {
+	if meta.TakesPartitions(d.state.Node(c.Owner)) {
 		owner = c.Owner
 	}
 	d.startEpoch(*p, owner)
 	return nil
 }
 
-// TakesPartitions reports whether a node, which may be nil, is a broker that may be given partitions.
-func TakesPartitions(n *metaapi.Node) bool {
-	return n != nil && n.Role == metaapi.Role_BROKER && n.Live && !n.Leaving && !n.Draining
-}
-
 func (d *decision) move(p *metaapi.Partition, c *metaapi.Move) refusal {
 	switch n := d.state.Node(c.NextOwner); {
 	case n == nil || n.Role != metaapi.Role_BROKER:
 		return invalid("%q is not a broker", c.NextOwner)
-	case !TakesPartitions(n):
+	case !meta.TakesPartitions(n):
 		return invalid("the broker at %s %s, so it takes no partitions", n.Address, whyUnavailable(n))
 	case p.Owner == "":
 		d.startEpoch(*p, c.NextOwner)
@@ -72,7 +67,8 @@ func (d *decision) startEpoch(p metaapi.Partition, owner string) {
 	p.Owner, p.NextOwner = owner, ""
 	p.Epoch = d.issue()
 	d.putPartition(&p)
-	for _, l := range d.state.Chain(meta.KeyOf(&p)) {
+	d.removeOutput(&p) //mutant:abandoned-output
+	for _, l := range d.state.Unclosed(meta.KeyOf(&p)) {
 		if l.State == metaapi.LedgerState_OPEN {
 			recovering := *l
 			recovering.State = metaapi.LedgerState_RECOVERING
@@ -82,9 +78,13 @@ func (d *decision) startEpoch(p metaapi.Partition, owner string) {
 }
 
 func (d *decision) openLedger(p *metaapi.Partition, c *metaapi.OpenLedger) refusal {
+	last := &p.LastLedger
+	if c.Output {
+		last = &editCleaning(p).LastOutput
+	}
 	// A repeat succeeds whatever has become of the bookies since.
-	if p.LastLedger != c.After {
-		d.result = p.LastLedger
+	if *last != c.After {
+		d.result = *last
 		return nil
 	}
 	if c.OffsetLimit < 1 {
@@ -100,6 +100,9 @@ func (d *decision) openLedger(p *metaapi.Partition, c *metaapi.OpenLedger) refus
 	if refusal := d.checkWriteSet(topic, members); refusal != nil {
 		return refusal
 	}
+	if c.Output {
+		d.removeOutput(p)
+	}
 
 	ledger := &metaapi.Ledger{
 		ID:          d.issue(),
@@ -108,7 +111,8 @@ func (d *decision) openLedger(p *metaapi.Partition, c *metaapi.OpenLedger) refus
 		State:       metaapi.LedgerState_OPEN,
 		WriteSet:    members,
 		Quorum:      topic.Quorum,
-		Buffered:    topic.Buffered,
+		Buffered:    topic.Buffered && !c.Output,
+		Rewritten:   c.Output,
 		Layout:      p.Layout,
 		OffsetLimit: c.OffsetLimit,
 	}
@@ -116,7 +120,7 @@ func (d *decision) openLedger(p *metaapi.Partition, c *metaapi.OpenLedger) refus
 		ledger.Copies = append(ledger.Copies, &metaapi.Copy{Bookie: member.Bookie, Stamp: ledger.ID})
 	}
 	d.change(metaapi.Change{Ledger: ledger})
-	p.LastLedger = ledger.ID
+	*last = ledger.ID
 	d.putPartition(p)
 	d.result = ledger.ID
 	return nil
@@ -170,7 +174,7 @@ func (d *decision) isBookie(id string) bool {
 // ledgerOf returns a copy of one of a partition's ledgers, or nil if it may have been trimmed.
 func (d *decision) ledgerOf(p *metaapi.Partition, id int64) (*metaapi.Ledger, refusal) {
 	switch l := d.state.Ledger(id); {
-	case l == nil && id <= p.LastLedger:
+	case l == nil && id <= max(p.LastLedger, meta.CleaningOf(p).LastOutput):
 		return nil, nil
 	case l == nil || l.Topic != p.Topic || l.Partition != p.ID:
 		return nil, invalid("ledger %d is not of partition %d of topic %d", id, p.ID, p.Topic)
@@ -200,17 +204,13 @@ func (d *decision) closeLedger(p *metaapi.Partition, c *metaapi.CloseLedger) ref
 	if l == nil || l.State == metaapi.LedgerState_CLOSED {
 		return refusal
 	}
-	if refusal := d.checkClose(l, c); refusal != nil {
+	if l.Rewritten {
+		return invalid("ledger %d is an output, which is closed by replacing others", l.ID)
+	}
+	if refusal := d.checkClose(l, c.Extent, c.Holders); refusal != nil {
 		return refusal
 	}
-
-	copies := make([]*metaapi.Copy, len(l.Copies))
-	for i, old := range l.Copies {
-		copies[i] = new(*old)
-		copies[i].Whole = c.Extent.Length == 0 || slices.Contains(c.Holders, old.Bookie) && d.isSure(l, old.Bookie)
-	}
-	l.State, l.Extent, l.Roll = metaapi.LedgerState_CLOSED, c.Extent, false
-	d.setCopies(l, copies)
+	d.close(l, c.Extent, c.Holders)
 
 	p.NextOffset = max(p.NextOffset, c.Extent.EndOffset)
 	if c.Extent.Doubtful {
@@ -218,6 +218,21 @@ func (d *decision) closeLedger(p *metaapi.Partition, c *metaapi.CloseLedger) ref
 	}
 	d.putPartition(p)
 	return nil
+}
+
+// close records a ledger as closed, and returns how many of its copies are whole.
+func (d *decision) close(l *metaapi.Ledger, extent *metaapi.Extent, holders []string) (whole int32) {
+	copies := make([]*metaapi.Copy, len(l.Copies))
+	for i, old := range l.Copies {
+		copies[i] = new(*old)
+		copies[i].Whole = extent.Length == 0 || slices.Contains(holders, old.Bookie) && d.isSure(l, old.Bookie)
+		if copies[i].Whole {
+			whole++
+		}
+	}
+	l.State, l.Extent, l.Roll = metaapi.LedgerState_CLOSED, extent, false
+	d.setCopies(l, copies)
+	return whole
 }
 
 // isSure reports whether a bookie can have lost nothing that it was given of an unclosed ledger. The run of a spare,
@@ -233,8 +248,8 @@ func (d *decision) isSure(l *metaapi.Ledger, bookie string) bool {
 	return n != nil && run >= n.SureSince
 }
 
-func (d *decision) checkClose(l *metaapi.Ledger, c *metaapi.CloseLedger) refusal {
-	switch e := c.Extent; {
+func (d *decision) checkClose(l *metaapi.Ledger, e *metaapi.Extent, holders []string) refusal {
+	switch {
 	case e == nil:
 		return invalid("closing ledger %d needs its extent", l.ID)
 	case e.Length < 0 || e.Bytes < 0 || e.FirstOffset < 0 || e.EndOffset < e.FirstOffset:
@@ -243,8 +258,8 @@ func (d *decision) checkClose(l *metaapi.Ledger, c *metaapi.CloseLedger) refusal
 	case e.EndOffset > max(l.OffsetLimit, e.FirstOffset):
 		return invalid("ledger %d cannot end at offset %d, past its limit of %d", l.ID, e.EndOffset, l.OffsetLimit)
 	}
-	for _, holder := range c.Holders {
-		if CopyOn(l, holder) == nil && d.state.Node(holder) != nil {
+	for _, holder := range holders {
+		if meta.CopyOn(l, holder) == nil && d.state.Node(holder) != nil {
 			return invalid("ledger %d has no copy recorded on bookie %q", l.ID, holder)
 		}
 	}
@@ -258,7 +273,7 @@ func (d *decision) trim(p *metaapi.Partition, c *metaapi.Trim) refusal {
 		case refusal != nil:
 			return refusal
 		case l == nil:
-		case l.State != metaapi.LedgerState_CLOSED:
+		case l.State != metaapi.LedgerState_CLOSED && !l.Rewritten:
 			return invalid("ledger %d is not closed, so it cannot be trimmed", id)
 		default:
 			ledgers = append(ledgers, l)

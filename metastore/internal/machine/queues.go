@@ -1,6 +1,7 @@
 package machine
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
@@ -31,18 +32,22 @@ func (d *decision) createQueue(c *metaapi.CreateQueue) refusal {
 	if refusal != nil {
 		return refusal
 	}
-	q.ID = d.issue()
+	q.ID, q.Revision = d.issue(), 1
 	q.Redriven = max(q.Redriven, start)
 	d.change(metaapi.Change{Queue: &q})
 	d.addQueueCursor(q.ID, meta.DeadLetters, q.Redriven)
 	for id := range topic.Width {
-		d.addQueueCursor(q.ID, id, d.state.Partition(meta.PartitionKey{Topic: topic.ID, Partition: id}).StartOffset)
+		start := d.state.Partition(meta.PartitionKey{Topic: topic.ID, Partition: id}).StartOffset
+		if int(id) < len(c.Starts) {
+			start = max(start, c.Starts[id])
+		}
+		d.addQueueCursor(q.ID, id, start)
 	}
 	d.result = q.ID
 	return nil
 }
 
-// attachDeadLetterTopic gives a queue a dead-letter topic of its own, and returns where that starts.
+// attachDeadLetterTopic gives a queue a dead-letter topic of its own, and returns the topic's start offset.
 func (d *decision) attachDeadLetterTopic(q *metaapi.Queue, wanted *metaapi.Topic) (start int64, _ refusal) {
 	topic := d.state.TopicNamed(wanted.Name)
 	if topic == nil {
@@ -57,6 +62,9 @@ func (d *decision) attachDeadLetterTopic(q *metaapi.Queue, wanted *metaapi.Topic
 	if d.takesDeadLetters(topic.ID) {
 		return 0, invalid("topic %q already takes another queue's dead letters", topic.Name)
 	}
+	if topic.Compact {
+		return 0, invalid("topic %q is compacted, so it would not keep every dead letter", topic.Name)
+	}
 	// A letter that did not fit would hold up all that came after it.
 	if topic.MaxMessageBytes < wanted.MaxMessageBytes {
 		enlarged := *topic
@@ -70,7 +78,7 @@ func (d *decision) attachDeadLetterTopic(q *metaapi.Queue, wanted *metaapi.Topic
 }
 
 func (d *decision) takesDeadLetters(topic int64) bool {
-	return slices.ContainsFunc(d.state.Queues(), func(q *metaapi.Queue) bool { return q.DeadLetter == topic })
+	return slices.ContainsFunc(d.state.QueuesOf(topic), func(q *metaapi.Queue) bool { return q.DeadLetter == topic })
 }
 
 func (d *decision) addQueueCursor(queue int64, partition int32, offset int64) {
@@ -89,6 +97,32 @@ func (d *decision) queue(id int64) (*metaapi.Queue, refusal) {
 		return new(*q), nil
 	}
 	return nil, refuse(metaapi.Code_STALE_EPOCH, "the queue has been deleted")
+}
+
+// reviseQueue stores a queue under its next revision, which fences its coordinator.
+func (d *decision) reviseQueue(q metaapi.Queue) {
+	q.Revision, q.Sequence = q.Revision+1, 0
+	d.change(metaapi.Change{Queue: &q})
+}
+
+func (d *decision) alterQueue(c *metaapi.AlterQueue) refusal {
+	q, refusal := d.queue(c.Queue)
+	if refusal != nil {
+		return refusal
+	}
+	q.LeaseMs = *cmp.Or(c.LeaseMs, &q.LeaseMs)
+	q.MaxAttempts = *cmp.Or(c.MaxAttempts, &q.MaxAttempts)
+	q.BackoffMs = *cmp.Or(c.BackoffMs, &q.BackoffMs)
+	q.MaxBackoffMs = *cmp.Or(c.MaxBackoffMs, &q.MaxBackoffMs)
+	q.JobTimeoutMs = *cmp.Or(c.JobTimeoutMs, &q.JobTimeoutMs)
+	q.Paused = *cmp.Or(c.Paused, &q.Paused)
+	if q.BackoffMs > q.MaxBackoffMs {
+		return invalid("the backoff, %d ms, would be over the max backoff, %d ms", q.BackoffMs, q.MaxBackoffMs)
+	}
+	if !q.Equals(d.state.Queue(q.ID)) {
+		d.reviseQueue(*q)
+	}
+	return nil
 }
 
 func (d *decision) redrive(c *metaapi.Redrive) refusal {
@@ -110,15 +144,19 @@ func (d *decision) advanceQueue(p *metaapi.Partition, c *metaapi.AdvanceQueue) r
 		return refusal
 	case meta.KeyOf(p) != meta.PartitionKey{Topic: q.Topic}:
 		return invalid("only the owner of its topic's partition 0 coordinates queue %q", q.Name)
+	case c.Revision != q.Revision: //mutant:queue-revision
+		return refuse(metaapi.Code_STALE_EPOCH, "queue %q has been changed since its coordinator started", q.Name)
 	case p.Epoch == q.Epoch && c.Sequence <= q.Sequence:
 		return nil
 	}
 	q.Epoch, q.Sequence = p.Epoch, c.Sequence
 	q.Skipped += c.Skipped
 	q.LettersChecked = max(q.LettersChecked, c.LettersChecked)
+	q.Discarded = d.stillDiscarded(q, c.Discarded)
 	d.change(metaapi.Change{Queue: q})
 	for _, change := range c.Changes {
-		if change.Queue != q.ID || d.state.QueueCursor(q.ID, change.Partition) == nil || !ascending(change.Spans) {
+		_, wellFormed := meta.SpansOf(change)
+		if !wellFormed || change.Queue != q.ID || d.state.QueueCursor(q.ID, change.Partition) == nil {
 			return invalid("a change to partition %d of queue %q is malformed", change.Partition, q.Name)
 		}
 		d.change(metaapi.Change{QueueCursor: change})
@@ -126,7 +164,7 @@ func (d *decision) advanceQueue(p *metaapi.Partition, c *metaapi.AdvanceQueue) r
 	return d.addQueueReceipts(q, c.Receipts)
 }
 
-// Queues share totalQueueReceipts evenly, but each may keep minQueueReceipts.
+// Queues share totalQueueReceipts evenly, but no queue's share is less than minQueueReceipts.
 const (
 	totalQueueReceipts = 10 * meta.QueueReceiptsKept
 	minQueueReceipts   = 1000
@@ -137,19 +175,8 @@ func (d *decision) addQueueReceipts(q *metaapi.Queue, packed []byte) refusal {
 		return invalid("the receipts of queue %q are malformed", q.Name)
 	}
 	if len(packed) > 0 {
-		keep := min(max(totalQueueReceipts/d.state.QueueCount(), minQueueReceipts), meta.QueueReceiptsKept)
+		keep := min(max(totalQueueReceipts/d.state.Totals().Queues, minQueueReceipts), meta.QueueReceiptsKept)
 		d.change(metaapi.Change{QueueReceipts: &metaapi.QueueReceipts{Queue: q.ID, Packed: packed, Keep: int32(keep)}})
 	}
 	return nil
-}
-
-func ascending(spans []*metaapi.Span) bool {
-	var limit int64
-	for _, span := range spans {
-		if span.First < limit || span.Limit <= span.First {
-			return false
-		}
-		limit = span.Limit
-	}
-	return true
 }

@@ -28,7 +28,7 @@ func redrive(id, limit int64) command {
 // advance counts one offset as skipped, so that doing it twice would show.
 func advance(claim *metaapi.Claim, id, sequence int64, partition int32, spans ...*metaapi.Span) command {
 	return &metaapi.Command{AdvanceQueue: &metaapi.AdvanceQueue{
-		Claim: claim, Queue: id, Sequence: sequence, Skipped: 1, Changes: []*metaapi.QueueCursor{{Queue: id, Partition: partition, Spans: spans}},
+		Claim: claim, Queue: id, Revision: 1, Sequence: sequence, Skipped: 1, Changes: []*metaapi.QueueCursor{{Queue: id, Partition: partition, Spans: spans}},
 	}}
 }
 
@@ -49,10 +49,16 @@ func randomQueueCommand(r *rand.Rand, s *meta.State) command {
 	if r.IntN(4) == 0 {
 		return pick(r, creation, dropQueue(q.ID), redrive(q.ID, r.Int64N(9)), resize(s.Topic(q.Topic), 2+r.Int32N(3)))
 	}
+	if r.IntN(4) == 0 {
+		jobs := changeJobs(q.ID, metaapi.JobAction(r.IntN(4)), r.Int32N(3)-1, r.Int64N(9), r.Int64N(9))
+		return pick(r, jobs, purge(q.ID, r.Int64N(9)), &metaapi.Command{AlterQueue: &metaapi.AlterQueue{Queue: q.ID, Paused: new(!q.Paused)}})
+	}
 	claim := &metaapi.Claim{Topic: q.Topic, Epoch: s.Partition(meta.PartitionKey{Topic: q.Topic}).Epoch}
 	first := r.Int64N(9)
 	span := &metaapi.Span{First: first, Limit: first + r.Int64N(5), State: metaapi.SpanState(r.IntN(5))}
-	return advance(claim, q.ID, q.Sequence+r.Int64N(4), r.Int32N(4)-1, span)
+	next := advance(claim, q.ID, q.Sequence+r.Int64N(4), r.Int32N(4)-1, span)
+	next.AdvanceQueue.Revision = q.Revision
+	return next
 }
 
 func newQueueScript(t *testing.T) (_ *script, queue int64) {
@@ -131,7 +137,7 @@ func TestARestoredQueueKeepsItsAcksAndFencesItsCoordinator(t *testing.T) {
 	s, q := newQueueScript(t)
 	s.do(advance(s.claim(), q, 9, 0, acked(1, 5)))
 	late := advance(s.claim(), q, 10, 0, acked(0, 1))
-	s.machine.Restore(Restored(must(meta.DecodeBackup(must(meta.EncodeBackup(s.Export())))), "lineage"))
+	s.machine.Restore(Restored(must(meta.DecodeBackup(must(meta.EncodeBackup(s.Snapshot())))), "lineage"))
 	s.State = s.machine.State()
 	s.do(&metaapi.Command{BeginEra: &metaapi.BeginEra{Era: 1}})
 	s.refused(late, metaapi.Code_STALE_EPOCH, "epoch")
@@ -158,7 +164,7 @@ func TestAQueueKeepsItsShareOfTheLatestReceipts(t *testing.T) {
 	s, q := newQueueScript(t)
 	wantReceipts := func(first, limit int64) {
 		t.Helper()
-		restored := must(meta.DecodeBackup(must(meta.EncodeBackup(s.Export()))))
+		restored := must(meta.DecodeBackup(must(meta.EncodeBackup(s.Snapshot()))))
 		if got := restored.QueueReceipts(q); !bytes.Equal(got, receiptsOf(first, limit)) {
 			t.Fatalf("%d receipts are kept, and not those from %d to %d", len(got)/meta.QueueReceiptBytes, first, limit)
 		}

@@ -75,8 +75,7 @@ func TestARestoreKeepsTokensAndRevocations(t *testing.T) {
 	s.do(createToken("old", "1", "a"))
 	s.do(createToken("new", "2", "a"))
 	s.do(revoke("1"))
-	restored := meta.NewState()
-	restored.Merge(Restored(must(meta.DecodeBackup(must(meta.EncodeBackup(s.Export())))), "lineage"))
+	restored := Restored(must(meta.DecodeBackup(must(meta.EncodeBackup(s.Snapshot())))), "lineage")
 	for _, token := range []*metaapi.Token{s.TokenNamed("old"), s.TokenNamed("new")} {
 		equal(s, token.Name+"'s being kept", restored.Token(token.Hash).Equals(token), true)
 	}

@@ -57,6 +57,9 @@ func checkTopic(t *metaapi.Topic) refusal {
 		return invalid("a topic's largest message is at most %d bytes, not %d", limits.MessageBytes, t.MaxMessageBytes)
 	case t.RetentionMs < 0 || t.RetentionBytes < 0:
 		return invalid("a topic's retention cannot be negative")
+	case t.CompactIntervalMs < 0 || t.TombstoneRetentionMs < 0 ||
+		t.Compact != (t.CompactIntervalMs > 0) || t.Compact && t.TombstoneRetentionMs == 0:
+		return invalid("a compacted topic needs an interval and a tombstone retention, and no other has an interval")
 	case !t.Buffered && (t.SyncCount != 0 || t.SyncBytes != 0 || t.SyncIntervalMs != 0):
 		return invalid("only a buffered topic has a sync count, size or interval")
 	case t.Buffered && (t.SyncCount < 0 || t.SyncBytes < 0 ||
@@ -97,14 +100,26 @@ func (d *decision) alterTopic(c *metaapi.AlterTopic) refusal {
 	topic.RetentionMs = *cmp.Or(c.RetentionMs, &topic.RetentionMs)
 	topic.RetentionBytes = *cmp.Or(c.RetentionBytes, &topic.RetentionBytes)
 	topic.Buffered = *cmp.Or(c.Buffered, &topic.Buffered)
+	topic.UsedByKafka = *cmp.Or(c.UsedByKafka, &topic.UsedByKafka)
 	if !topic.Buffered {
 		topic.SyncCount, topic.SyncBytes, topic.SyncIntervalMs = 0, 0, 0
 	}
 	topic.SyncCount = *cmp.Or(c.SyncCount, &topic.SyncCount)
 	topic.SyncBytes = *cmp.Or(c.SyncBytes, &topic.SyncBytes)
 	topic.SyncIntervalMs = *cmp.Or(c.SyncIntervalMs, &topic.SyncIntervalMs)
+	topic.Compact = *cmp.Or(c.Compact, &topic.Compact)
+	if !topic.Compact {
+		topic.CompactIntervalMs = 0
+	}
+	topic.CompactIntervalMs = *cmp.Or(c.CompactIntervalMs, &topic.CompactIntervalMs)
+	topic.TombstoneRetentionMs = *cmp.Or(c.TombstoneRetentionMs, &topic.TombstoneRetentionMs)
 	if refusal := checkTopic(&topic); refusal != nil {
 		return refusal
+	}
+	if topic.Compact && !old.Compact {
+		if refusal := d.checkCompactable(old); refusal != nil {
+			return refusal
+		}
 	}
 	if topic.MaxMessageBytes < old.MaxMessageBytes && d.takesDeadLetters(topic.ID) {
 		return invalid("topic %q takes a queue's dead letters, so its largest message size cannot be lowered", topic.Name)
@@ -126,16 +141,15 @@ func (d *decision) deleteTopic(id int64) refusal {
 	if topic == nil {
 		return nil
 	}
-	for _, q := range d.state.Queues() {
+	for _, q := range d.state.QueuesOf(id) {
 		if q.DeadLetter == id {
 			return invalid("topic %q takes the dead letters of queue %q; delete that first", topic.Name, q.Name)
-		} else if q.Topic == id {
-			d.deleteQueue(q.ID)
 		}
+		d.deleteQueue(q.ID)
 	}
 	var ledgers []*metaapi.Ledger
 	for p := range topic.Width {
-		ledgers = append(ledgers, d.state.Chain(meta.PartitionKey{Topic: id, Partition: p})...)
+		ledgers = append(ledgers, d.state.LedgersOf(meta.PartitionKey{Topic: id, Partition: p})...)
 	}
 	d.removeLedgers(ledgers)
 	d.change(metaapi.Change{RemovedTopic: &id})
@@ -149,6 +163,8 @@ func (d *decision) resize(c *metaapi.Resize) refusal {
 		return refuse(metaapi.Code_STALE_EPOCH, "topic %d does not exist", c.Topic)
 	case old.Partitions == c.Partitions:
 		return nil
+	case old.Compact:
+		return invalid("topic %q is compacted, and a resize would leave keys' old values in their old partitions", old.Name)
 	case old.Layout != c.Layout:
 		return refuse(metaapi.Code_STALE_EPOCH, "topic %q has been resized meanwhile", old.Name)
 	}
@@ -161,6 +177,13 @@ func (d *decision) resize(c *metaapi.Resize) refusal {
 	for id := range old.Width {
 		if d.state.Partition(meta.PartitionKey{Topic: old.ID, Partition: id}).Layout != old.Layout {
 			return refuse(metaapi.Code_STALE_EPOCH, "partition %d of topic %q has yet to finish the last resize", id, old.Name)
+		}
+	}
+	for id := topic.Partitions; id < old.Partitions; id++ {
+		// A removed partition has no ledger to write a marker to.
+		if in := d.state.Participants(meta.PartitionKey{Topic: old.ID, Partition: id}); len(in) > 0 {
+			return invalid("partition %d of topic %q is in a transaction of %q; stop that producer, or try again",
+				id, old.Name, in[0].Transactor)
 		}
 	}
 	d.change(metaapi.Change{Topic: &topic})
@@ -193,9 +216,9 @@ func (d *decision) addPartitions(topic *metaapi.Topic, from int32) {
 		start = first
 	}
 	readers := slices.DeleteFunc(d.state.Groups(), func(g *metaapi.Group) bool {
-		return !slices.ContainsFunc(d.state.Cursors(g.ID), func(c *metaapi.Cursor) bool { return c.Topic == topic.ID })
+		return !d.state.HasCursors(g.ID, topic.ID)
 	})
-	queues := slices.DeleteFunc(d.state.Queues(), func(q *metaapi.Queue) bool { return q.Topic != topic.ID })
+	queues := slices.DeleteFunc(d.state.QueuesOf(topic.ID), func(q *metaapi.Queue) bool { return q.Topic != topic.ID })
 	for id := from; id < topic.Partitions; id++ {
 		key := meta.PartitionKey{Topic: topic.ID, Partition: id}
 		p := d.state.Partition(key)
@@ -226,10 +249,8 @@ func (d *decision) makeCut(p *metaapi.Partition, c *metaapi.MakeCut) refusal {
 	if layout := d.state.Topic(p.Topic).Layout; c.Layout != layout {
 		return invalid("the topic has layout %d, not %d", layout, c.Layout)
 	}
-	for _, l := range d.state.Chain(meta.KeyOf(p)) {
-		if l.State != metaapi.LedgerState_CLOSED {
-			return invalid("ledger %d may yet take batches of the old layout", l.ID)
-		}
+	if unclosed := d.state.Unclosed(meta.KeyOf(p)); len(unclosed) > 0 {
+		return invalid("ledger %d may yet take batches of the old layout", unclosed[0].ID)
 	}
 	p.Layout = c.Layout
 	// An earlier cut at the same offset holds readers back at least as far.

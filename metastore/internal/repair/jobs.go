@@ -12,8 +12,8 @@ import (
 
 	"github.com/quire-mq/quire/internal/gen/bookieapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/rpc"
-	"github.com/quire-mq/quire/metastore/internal/machine"
 )
 
 const (
@@ -48,7 +48,7 @@ type job struct {
 	finished bool
 }
 
-func (j *job) stamp() int64 { return machine.CopyOn(j.record, j.Bookie).Stamp }
+func (j *job) stamp() int64 { return meta.CopyOn(j.record, j.Bookie).Stamp }
 
 // A result is how a job went. The zero value means that the copy is whole.
 type result struct {
@@ -81,7 +81,7 @@ func doubling(first, longest time.Duration, times int) time.Duration {
 func (r *round) start(l *metaapi.Ledger, target *bookieInfo) {
 	var whole, partial, others []*metaapi.Node
 	for _, s := range r.bookies {
-		switch held := machine.CopyOn(l, s.ID); {
+		switch held := meta.CopyOn(l, s.ID); {
 		case s == target || !s.Live:
 		case held == nil:
 			others = append(others, s.Node)
@@ -136,7 +136,7 @@ func (t Task) compare(other Task) int {
 // obsolete reports whether a job's copy has been dropped or trimmed since it began.
 func (r *round) obsolete(j *job) bool {
 	l := r.state.Ledger(j.Ledger)
-	return l == nil || !machine.CopyOn(l, j.Bookie).Equals(machine.CopyOn(j.record, j.Bookie))
+	return l == nil || !meta.CopyOn(l, j.Bookie).Equals(meta.CopyOn(j.record, j.Bookie))
 }
 
 func (r *round) fail(j *job, how result) {
@@ -166,7 +166,7 @@ func (r *round) retry() {
 	r.sweepAt = r.now.Add(time.Duration(len(r.retries)) * sweepCost)
 	for t, s := range r.retries {
 		l := r.state.Ledger(t.Ledger)
-		if l == nil || machine.CopyOn(l, t.Bookie) == nil || !r.bookies.find(t.Bookie).takesCopies() {
+		if l == nil || meta.CopyOn(l, t.Bookie) == nil || !r.bookies.find(t.Bookie).takesCopies() {
 			delete(r.retries, t)
 		} else if s.waiting() && !r.now.Before(s.retryAt) {
 			s.retryAt = time.Time{}
@@ -181,7 +181,8 @@ const (
 	askTime  = 10 * time.Second
 )
 
-// run has a job's target fetch the ledger from the sources. If it finds no source for an entry, every bookie is asked.
+// run asks a job's target to fetch the ledger from the sources. If it finds no source for an entry, every bookie is
+// asked.
 func (j *job) run(ctx context.Context, pool *rpc.Pool) result {
 	request := &bookieapi.CopyRequest{
 		Bookie: j.Bookie, Ledger: j.Ledger, Stamp: j.stamp(), Length: j.record.Extent.Length, Repair: true,

@@ -10,7 +10,6 @@ import (
 	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/metastore/internal/liveness"
-	"github.com/quire-mq/quire/metastore/internal/machine"
 	"github.com/quire-mq/quire/metastore/internal/placement"
 )
 
@@ -178,7 +177,7 @@ func (all bookies) assess(l *metaapi.Ledger, replicas int, failing func(bookie s
 	c := all.classify(l)
 	n := need{safety: c.safety}
 	switch {
-	case machine.HoldsNothing(l):
+	case meta.HoldsNothing(l):
 		n.surplus = slices.Concat(c.unusable, slices.DeleteFunc(c.partial, func(b *bookieInfo) bool { return !b.connected }))
 	case len(c.healthy) >= replicas:
 		n.surplus = c.unusable
@@ -228,7 +227,7 @@ func (all bookies) targets(l *metaapi.Ledger, c copiesByState, replicas int, fai
 	picker := placement.Picker{InRack: make(map[string]int)}
 	for _, b := range all {
 		lot := placement.DrawLot(random, b.free())
-		if b.takesCopies() && machine.CopyOn(l, b.ID) == nil {
+		if b.takesCopies() && meta.CopyOn(l, b.ID) == nil {
 			candidate := &placement.Candidate{Node: b.Node, Lot: lot}
 			if b.failing || b.free() < l.Extent.Bytes {
 				candidate.Rank = placement.Avoided
@@ -248,7 +247,7 @@ func (all bookies) targets(l *metaapi.Ledger, c copiesByState, replicas int, fai
 // evensOut reports whether moving a healthy ledger to a bookie would leave that bookie no fuller than the one that it
 // came from. No series of such moves goes in a circle.
 func (all bookies) evensOut(l *metaapi.Ledger, replicas int, to *bookieInfo) bool {
-	if l.State != metaapi.LedgerState_CLOSED || machine.HoldsNothing(l) || machine.CopyOn(l, to.ID) != nil {
+	if l.State != metaapi.LedgerState_CLOSED || meta.HoldsNothing(l) || meta.CopyOn(l, to.ID) != nil {
 		return false
 	}
 	c := all.classify(l)

@@ -1,6 +1,7 @@
 package repair
 
 import (
+	"iter"
 	"maps"
 	"slices"
 	"time"
@@ -40,8 +41,6 @@ func (q *copyQueue) failing(now time.Time) bool {
 // or a topic's replicas change. Nothing in it needs to outlast the leader's term.
 type planner struct {
 	state *meta.State
-	// held sums up each bookie's recorded copies.
-	held map[string]usage
 	// states are the bookies' at the last review of every ledger. They are nil if another review is due.
 	states []bookieState
 	// stale holds the ledgers to review in the next round.
@@ -56,60 +55,37 @@ type planner struct {
 	scans   map[string]*scan
 }
 
-type usage struct{ ledgers, bytes int64 }
-
 func newPlanner() *planner {
 	return &planner{
-		state: meta.NewState(), held: make(map[string]usage), stale: make(map[int64]bool),
+		state: meta.NewState(), stale: make(map[int64]bool),
 		queues: make(map[string]*copyQueue), queued: make(map[Task]bool), jobs: make(map[Task]*job),
 		retries: make(map[Task]*retryState), scans: make(map[string]*scan),
 	}
 }
 
 // observe brings the planner's copy of the metadata up to date.
-func (p *planner) observe(update *metaapi.Update) {
-	if update.Full {
-		p.state = meta.NewState()
-		clear(p.held)
-		p.reviewAllNext()
-	}
-	for i, c := range update.Changes {
-		switch {
-		case c.Ledger != nil:
-			p.account(p.state.Ledger(c.Ledger.ID), -1)
-			p.account(c.Ledger, 1)
-			p.stale[c.Ledger.ID] = true
-		case c.RemovedLedger != nil:
-			p.account(p.state.Ledger(*c.RemovedLedger), -1)
-		case c.Topic != nil:
-			if old := p.state.Topic(c.Topic.ID); old != nil && old.Replicas != c.Topic.Replicas {
-				p.reviewAllNext()
-			}
-		case c.RemovedNode != nil:
-			delete(p.held, *c.RemovedNode)
-			delete(p.scans, *c.RemovedNode)
+func (p *planner) observe(updates iter.Seq[*metaapi.Update]) {
+	for update := range updates {
+		if update.Full {
+			p.reviewAllNext()
 		}
-		p.state.Merge(&metaapi.Update{Changes: update.Changes[i : i+1]})
-	}
-	p.state.Merge(&metaapi.Update{Version: update.Version})
-}
-
-// account adds a ledger's copies to their bookies' usage, or with a sign of -1 takes them off.
-func (p *planner) account(l *metaapi.Ledger, sign int64) {
-	if l == nil {
-		return
-	}
-	var bytes int64
-	if l.Extent != nil {
-		bytes = l.Extent.Bytes
-	}
-	for _, c := range l.Copies {
-		h := p.held[c.Bookie]
-		p.held[c.Bookie] = usage{h.ledgers + sign, h.bytes + sign*bytes}
+		for _, c := range update.Changes {
+			switch {
+			case c.Ledger != nil:
+				p.stale[c.Ledger.ID] = true
+			case c.Topic != nil:
+				if old := p.state.Topic(c.Topic.ID); old != nil && old.Replicas != c.Topic.Replicas {
+					p.reviewAllNext()
+				}
+			case c.RemovedNode != nil:
+				delete(p.scans, *c.RemovedNode)
+			}
+		}
+		p.state.Merge(update)
 	}
 }
 
-// reviewAllNext has the next round review every ledger.
+// reviewAllNext makes the next round review every ledger.
 func (p *planner) reviewAllNext() { p.states = nil }
 
 // A round is one turn of a planner. Its commands are to be applied and observed before the next round, and each of its
@@ -131,7 +107,7 @@ func (p *planner) plan(all bookies, now time.Time) *round {
 		r.reviewAll()
 	}
 	for _, b := range all {
-		b.stored = p.held[b.ID].bytes
+		b.stored = p.state.Usage(b.ID).Bytes
 		b.capacity += b.stored
 		b.failing = r.queueOf(b.ID).failing(now)
 		r.markDamaged(b)
@@ -148,7 +124,7 @@ func (p *planner) plan(all bookies, now time.Time) *round {
 	for _, b := range all {
 		r.rebalance(b)
 		// A dead bookie's disk may come back, so its record goes only if it was drained.
-		if b.Draining && !b.Live && !b.drainPolled && p.held[b.ID].ledgers == 0 {
+		if b.Draining && !b.Live && !b.drainPolled && p.state.Usage(b.ID).Ledgers == 0 {
 			r.command(metaapi.Command{RemoveNode: &metaapi.RemoveNode{Node: b.ID}})
 		}
 	}
@@ -157,15 +133,35 @@ func (p *planner) plan(all bookies, now time.Time) *round {
 
 func (r *round) command(c metaapi.Command) { r.commands = append(r.commands, &c) }
 
-// reviewAll marks every ledger stale. It also ends every wait, since what was waited for may have happened.
+// reviewAll marks as stale every ledger whose placement needs something. It also ends every wait, since what was waited
+// for may have happened.
 func (r *round) reviewAll() {
 	clear(r.queues)
 	clear(r.queued)
 	for _, retry := range r.retries {
 		retry.retryAt = time.Time{}
 	}
-	for l := range r.state.Ledgers() {
-		r.stale[l.ID] = true
+	needy := make(map[meta.PartitionKey]bool)
+	for placement := range r.state.Placements() {
+		// Damage is a matter of one ledger, so the example must not be taken for the ledger that it once was.
+		example := *placement.Example
+		example.ID = 0
+		needsWork := make(map[int32]bool)
+		for key := range placement.Partitions {
+			replicas := r.state.Topic(key.Topic).Replicas
+			if _, known := needsWork[replicas]; !known {
+				n := r.bookies.assess(&example, int(replicas), func(string) bool { return false })
+				needsWork[replicas] = len(n.targets)+len(n.surplus) > 0
+			}
+			if needsWork[replicas] {
+				needy[key] = true
+			}
+		}
+	}
+	for key := range needy {
+		for _, l := range r.state.Chain(key) {
+			r.stale[l.ID] = true
+		}
 	}
 }
 
@@ -201,7 +197,7 @@ func (r *round) need(id int64) (*metaapi.Ledger, need) {
 func (r *round) review(id int64) {
 	l, n := r.need(id)
 	for _, b := range n.surplus {
-		stamp := machine.CopyOn(l, b.ID).Stamp
+		stamp := meta.CopyOn(l, b.ID).Stamp
 		r.command(metaapi.Command{DropCopy: &metaapi.DropCopy{Ledger: id, Bookie: b.ID, Stamp: stamp}})
 		b.stored -= l.Extent.Bytes
 	}
@@ -240,10 +236,10 @@ func (r *round) fill(b *bookieInfo) {
 		switch l, n := r.need(id); {
 		case !slices.Contains(n.targets, b):
 			r.stale[id] = true
-		case machine.CopyOn(l, b.ID) == nil:
+		case meta.CopyOn(l, b.ID) == nil:
 			r.beginCopy(l, b)
 			room--
-		case !machine.CopyOn(l, b.ID).Whole:
+		case !meta.CopyOn(l, b.ID).Whole:
 			r.start(l, b)
 			room--
 		}
@@ -283,7 +279,6 @@ func (r *round) rebalance(b *bookieInfo) {
 		for l := range r.state.Ledgers() {
 			t.ahead = append(t.ahead, l.ID)
 		}
-		slices.Sort(t.ahead)
 		r.scans[b.ID] = t
 	}
 	for i, id := range slices.Backward(t.ahead) {

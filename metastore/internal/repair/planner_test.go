@@ -9,8 +9,8 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/metastore/internal/liveness"
-	"github.com/quire-mq/quire/metastore/internal/machine"
 	"github.com/quire-mq/quire/metastore/internal/simtest"
 )
 
@@ -36,7 +36,7 @@ func (w *plannerWorld) run(d time.Duration) {
 	w.Helper()
 	for end := w.Now.Add(d); w.Now.Before(end); {
 		w.Pass(simtest.Tick)
-		w.planner.observe(w.Machine.Since(w.planner.state.Version()))
+		w.planner.observe(w.Machine.Updates(w.planner.state.Version()))
 		r := w.planner.plan(surveyBookies(w.planner.state, w.Live, grace, w.Now), w.Now)
 		w.Apply(r.commands...)
 		w.proposed += len(r.commands)
@@ -112,7 +112,7 @@ func TestShortCopiesAreFinishedInPlaceMostEndangeredFirst(t *testing.T) {
 		w.Ledger("x1", "y1", "z1?")
 	}
 	w.outcome = func(j *job) result {
-		if len(j.sources) != 3 || j.sources[2].ID != "z2" || !machine.CopyOn(j.record, j.sources[0].ID).Whole {
+		if len(j.sources) != 3 || j.sources[2].ID != "z2" || !meta.CopyOn(j.record, j.sources[0].ID).Whole {
 			t.Errorf("the sources for %v are %v", j.Task, j.sources)
 		}
 		return result{}
@@ -187,7 +187,7 @@ func TestRepairGoesOnPastLostEntries(t *testing.T) {
 // holdings returns "bookie:ledgers" for each bookie.
 func (w *plannerWorld) holdings() (counts []string) {
 	for _, n := range w.State.Nodes(metaapi.Role_BOOKIE) {
-		counts = append(counts, fmt.Sprint(n.ID, ":", w.planner.held[n.ID].ledgers))
+		counts = append(counts, fmt.Sprint(n.ID, ":", w.planner.state.Usage(n.ID).Ledgers))
 	}
 	return counts
 }
@@ -213,7 +213,7 @@ func TestANewBookieTakesAShareByCapacityWithoutCrowdingARack(t *testing.T) {
 		}
 		w.run(20 * time.Second)
 		w.Want("with "+c.id, w.holdings(), c.want...)
-		if moved := w.planner.held[c.id].ledgers; len(w.attempts) != int(moved) || w.State.Node(c.id).Rebalancing {
+		if moved := w.planner.state.Usage(c.id).Ledgers; len(w.attempts) != int(moved) || w.State.Node(c.id).Rebalancing {
 			t.Errorf("%d copies were made to move %d, and it is %v", len(w.attempts), moved, w.State.Node(c.id))
 		}
 		w.wantIdle()

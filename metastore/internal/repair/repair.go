@@ -122,7 +122,7 @@ func (r *Repairer) collect(j *job) {
 func (r *Repairer) runRound(ctx context.Context) error {
 	p := r.planner
 	if version, _ := r.cfg.Raft.Version(); version != p.state.Version() {
-		p.observe(r.cfg.Raft.Since(p.state.Version()))
+		p.observe(r.cfg.Raft.Updates(p.state.Version()))
 	}
 	now := time.Now()
 	var all bookies

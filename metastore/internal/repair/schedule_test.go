@@ -65,7 +65,7 @@ func (w *diskWorld) restart(i int) {
 }
 
 func (w *diskWorld) copy(j *job) result {
-	stamp, disk := machine.CopyOn(j.record, j.Bookie).Stamp, w.disks[j.Bookie]
+	stamp, disk := meta.CopyOn(j.record, j.Bookie).Stamp, w.disks[j.Bookie]
 	attempt := func() error {
 		if !w.up(j.Bookie) || stamp < disk.tombstones[j.Ledger] {
 			return errors.New("refused")

@@ -10,8 +10,9 @@ export const linkTo = (parts, parameters) => `#/${pathOf(parts, parameters)}`;
 
 export function here() {
   const [, path, query] = location.hash.match(/^#?\/?([^?]*)\??(.*)/);
-  // Names are made of characters that need no escape, so there is nothing to decode.
-  return { parts: path.split('/').filter(Boolean), query: Object.fromEntries(new URLSearchParams(query)) };
+  // Unlike decodeURIComponent, this does not throw at a stray %.
+  const decode = (part) => new URLSearchParams(`part=${part}`).get('part');
+  return { parts: path.split('/').filter(Boolean).map(decode), query: Object.fromEntries(new URLSearchParams(query)) };
 }
 
 // linkWith returns this page's address with some parameters changed.

@@ -1,5 +1,6 @@
 // Keeps parts of a page up to date.
 
+import { linkWith, pathOf } from './address.js';
 import { Failure, get } from './api.js';
 import { h, update } from './dom.js';
 import { clock, sentence } from './format.js';
@@ -44,6 +45,15 @@ export function poll(path, signal, note) {
     note?.(data);
     return data;
   }, signal, 2000);
+}
+
+// pollNames feeds a page of topics, groups or queues, each of whose rows note sees first. A broker searches
+// only so many names at a time. While none matches, the address moves on, so that no refresh searches them again.
+export function pollNames({ parts, query, signal }, note) {
+  return poll(pathOf(parts, query), signal, ({ rows, next }) => {
+    rows.forEach(note);
+    if (rows.length === 0 && next && !signal.aborted) location.replace(linkWith({ after: next }));
+  });
 }
 
 // live returns an element that shows a feed. When the feed fails, the last answer stays, greyed.

@@ -3,10 +3,10 @@
 import { linkTo, pathOf } from './address.js';
 import { chart, spark } from './chart.js';
 import { h } from './dom.js';
-import { listing, live, poll } from './feed.js';
+import { listing, live, poll, pollNames } from './feed.js';
 import { atLeast, count, duration, plural } from './format.js';
 import { recordLag } from './series.js';
-import { badges, card, empty, facts, filters, heading, link, pager, quiet, table, toneOf } from './widgets.js';
+import { badges, card, empty, facts, filters, heading, link, nameFilters, nameList, pager, quiet, table, toneOf } from './widgets.js';
 
 export const noGroups = () => empty('No groups to show', 'There are none, or none that you may see. A group appears when its first consumer joins:', 'quire consume orders --group billing');
 
@@ -37,13 +37,10 @@ export function groupTable(groups) {
   ], groups, (g) => g.name, (g) => toneOf(groupState(g)));
 }
 
-export function groupsPage({ query, signal }) {
-  const feed = poll(pathOf(['groups'], query), signal, ({ rows }) => rows.forEach(recordLag));
+export function groupsPage(page) {
   return [
-    heading('Groups', [], filters('Group or topic')),
-    live(feed, signal, (groups) => card(null, null,
-      groups.total > 0 ? groupTable(groups.rows) : query.filter ? empty('No group matches') : noGroups(),
-      pager(groups, 'group'))),
+    heading('Groups', [], nameFilters('Group or topic')),
+    live(pollNames(page, recordLag), page.signal, (groups) => nameList(groups, 'group', groupTable, noGroups)),
   ];
 }
 

@@ -10,7 +10,7 @@ import { messagesPage } from './messages.js';
 import { nodesPage } from './nodes.js';
 import { overviewPage } from './overview.js';
 import { partitionPage } from './partition.js';
-import { queuePage, queuesPage } from './queues.js';
+import { jobsPage, queuePage, queuesPage } from './queues.js';
 import { forgetSeries } from './series.js';
 import { signInForm } from './signin.js';
 import { topicPage } from './topic.js';
@@ -29,6 +29,7 @@ const pages = new Map([
   ['groups/*', groupPage],
   ['queues', queuesPage],
   ['queues/*', queuePage],
+  ['queues/*/jobs', jobsPage],
 ]);
 const noPage = () => [notice('plain', 'There is no such page', h('a', { href: '#/' }, 'Go to the overview'))];
 

@@ -3,7 +3,7 @@
 import { chart } from './chart.js';
 import { h } from './dom.js';
 import { explainFailure, live, poll } from './feed.js';
-import { count, plural } from './format.js';
+import { plural } from './format.js';
 import { groupTable, noGroups } from './groups.js';
 import { explainCluster, health } from './health.js';
 import { rosters } from './nodes.js';
@@ -17,13 +17,13 @@ function recordTotal({ rows }) {
   record('total', rates.length > 0 ? rates.reduce((a, b) => a + b) : null);
 }
 
-const more = (list, noun) => list.pages > 1 && h('a', { href: `#/${noun}s` }, `All ${plural(list.total, noun)}`);
+const more = (list, noun) => list.next && h('a', { href: `#/${noun}s` }, `All ${noun}s`);
 
 function traffic(topics) {
-  if (topics.total === 0) return card('Topics', null, noTopics());
+  if (topics.rows.length === 0) return card('Topics', null, noTopics());
   const measured = topics.rows.filter((topic) => topic.summary).length;
   return [
-    chart('total', 'Throughput', 'messages/s', measured < topics.total ? `of ${measured} of the ${count(topics.total)} topics` : 'of the topics below'),
+    chart('total', 'Throughput', 'messages/s', measured < topics.rows.length || topics.next ? `of only ${plural(measured, 'topic')}` : 'of the topics below'),
     card('Topics', more(topics, 'topic'), topicTable(topics.rows)),
   ];
 }
@@ -35,6 +35,6 @@ export function overviewPage({ cluster, signal }) {
     live(cluster, signal, (c) => [health(c), rosters(c)], explainCluster),
     live(poll('topics', signal, recordTotal), signal, traffic, unlessSaid),
     live(poll('groups', signal, ({ rows }) => rows.forEach(recordLag)), signal,
-      (groups) => card('Groups', more(groups, 'group'), groups.total === 0 ? noGroups() : groupTable(groups.rows)), unlessSaid),
+      (groups) => card('Groups', more(groups, 'group'), groups.rows.length === 0 ? noGroups() : groupTable(groups.rows)), unlessSaid),
   ];
 }

@@ -3,11 +3,11 @@
 import { linkTo, pathOf } from './address.js';
 import { h } from './dom.js';
 import { live, poll } from './feed.js';
-import { atLeast, bytes, moment, plural, range, sentence } from './format.js';
+import { atLeast, bytes, duration, moment, plural, range, sentence } from './format.js';
 import { badges, card, empty, facts, heading, notice, pager, quiet, step, table, toneOf } from './widgets.js';
 
 export const gapReasons = {
-  EXPIRED: 'Retention removed these messages.',
+  EXPIRED: 'Retention or a truncation removed these messages.',
   LOST: 'Storage failed. This is an upper bound: much of the range may never have been written.',
   RESTORED: 'The metastore was restored from a backup. What was written after the backup may be in this range.',
 };
@@ -22,6 +22,10 @@ export function partitionState(p) {
   ].filter(Boolean);
   return state.length > 0 ? state : [['good', 'Healthy']];
 }
+
+export const heldUp = ({ id, first, age_ms: age, timeout_ms: timeout }) =>
+  `Readers wait at offset ${first} for a transaction of ${id}. ` +
+  `It has been open for ${duration(age)}, and times out at ${duration(timeout)}.`;
 
 export const owner = (p) => p.owner ? h('code', {}, p.owner) : quiet('None');
 
@@ -57,6 +61,7 @@ export function partitionPage({ parts, query, signal }) {
     heading(`Partition ${id}`, [['#/topics', 'Topics'], [linkTo(['topics', topic]), topic]], step('Browse messages', linkTo([...parts, 'messages']))),
     live(poll(pathOf(parts, query), signal), signal, ({ partition: p, gaps, ledgers }) => [
       p.error && notice('bad', 'Not served', h('p', {}, sentence(p.error), ' The offsets are those last recorded.')),
+      p.open_transaction && notice('plain', 'Open transaction', h('p', {}, heldUp(p.open_transaction))),
       facts({ State: badges(partitionState(p)), Owner: p.owner || 'None', Start: p.start, End: p.end, Messages: atLeast(p.messages, p.error) }),
       gaps && card('Gaps', quiet(gaps.length < p.gaps ? `The newest ${gaps.length}` : 'Newest first'), table([
         ['Offsets', (g) => h('a', { href: linkTo([...parts, 'messages'], { from: g.first }) }, range(g.first, g.next)), 'nowrap'],

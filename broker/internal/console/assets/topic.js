@@ -5,7 +5,7 @@ import { chart } from './chart.js';
 import { h } from './dom.js';
 import { listing, live, poll } from './feed.js';
 import { bytes, count, duration } from './format.js';
-import { copies, owner, partitionState } from './partition.js';
+import { copies, heldUp, owner, partitionState } from './partition.js';
 import { recordRate } from './series.js';
 import { held, topicState } from './topics.js';
 import { badges, card, empty, facts, filters, heading, link, pager, quiet, step, table, toneOf } from './widgets.js';
@@ -23,6 +23,7 @@ function summary({ topic }) {
       Replicas: `${topic.replicas}, quorum ${topic.quorum}`,
       Durability: topic.buffered ? 'Buffered' : 'Synced',
       Retention: retention(topic),
+      ...(topic.compact_interval_ms > 0 && { Compaction: `Every ${duration(topic.compact_interval_ms)}` }),
     }),
     chart(`topic ${topic.name}`, 'Throughput', 'messages/s', topic.summary.unserved > 0 && 'of the partitions that are served'),
   ];
@@ -32,7 +33,9 @@ function partitionTable({ topic, partitions }) {
   const at = (p, ...rest) => ['topics', topic.name, 'partitions', p.id, ...rest];
   return card(null, null, partitions.total === 0 ? empty('No partition matches') : table([
     ['Partition', (p) => link(linkTo(at(p)), p.id)],
-    ['State', (p) => [badges(partitionState(p)), p.error && quiet(p.error)]],
+    ['State', (p) => [
+      badges(partitionState(p)), p.error && quiet(p.error), p.open_transaction && quiet(heldUp(p.open_transaction)),
+    ]],
     ['Owner', owner, 'nowrap'],
     ['Writing to', (p) => copies(p.write_set)],
     ['Start', (p) => p.start, 'number'],

@@ -1,11 +1,11 @@
 // The list of topics.
 
-import { linkTo, pathOf } from './address.js';
+import { linkTo } from './address.js';
 import { spark } from './chart.js';
-import { live, poll } from './feed.js';
+import { live, pollNames } from './feed.js';
 import { atLeast, count, plural, roughly } from './format.js';
 import { latest, recordRate } from './series.js';
-import { badges, card, empty, filters, heading, link, pager, quiet, table, toneOf } from './widgets.js';
+import { badges, empty, heading, link, nameFilters, nameList, quiet, table, toneOf } from './widgets.js';
 
 export const noTopics = () => empty('No topics to show', 'There are none, or none that you may see. The console only reads, so make one from the command line:', 'quire topic create orders');
 
@@ -39,12 +39,9 @@ export function topicTable(topics) {
   ], topics, (t) => t.name, (t) => toneOf(topicState(t)));
 }
 
-export function topicsPage({ query, signal }) {
-  const feed = poll(pathOf(['topics'], query), signal, ({ rows }) => rows.forEach(recordRate));
+export function topicsPage(page) {
   return [
-    heading('Topics', [], filters('Name')),
-    live(feed, signal, (topics) => card(null, null,
-      topics.total > 0 ? topicTable(topics.rows) : query.filter ? empty('No topic matches') : noTopics(),
-      pager(topics, 'topic'))),
+    heading('Topics', [], nameFilters('Name contains')),
+    live(pollNames(page, recordRate), page.signal, (topics) => nameList(topics, 'topic', topicTable, noTopics)),
   ];
 }

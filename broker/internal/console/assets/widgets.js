@@ -53,6 +53,28 @@ export function pager({ page, pages, total }, noun) {
       step('Next', page < pages && linkWith({ page: page + 1 })), step('Last', page < pages && linkWith({ page: pages }))));
 }
 
+// nameList shows a page of topics, groups or queues, as draw makes it. none makes what stands for an empty list.
+export function nameList({ rows, next }, noun, draw, none) {
+  const { after, filter, prefix } = here().query;
+  const nothing = () => {
+    if (next) return empty('Searching…', `Nothing matches up to ${next}.`);
+    if (after) return empty(`No more ${noun}s${filter || prefix ? ' match' : ''}`);
+    return filter || prefix ? empty(`No ${noun} matches`) : none();
+  };
+  return card(null, null, rows.length > 0 ? draw(rows) : nothing(),
+    Boolean(after || next) && h('footer.row.spread', {},
+      quiet(filter && next ? `Searched up to ${next}` : 'In order of name'),
+      h('nav.row', { 'aria-label': `Pages of ${noun}s` },
+        step('First', after && linkWith({ after: '' })), step('Next', next && linkWith({ after: next })))));
+}
+
+// nameFilters narrows such a list by text, and by how its names begin.
+export function nameFilters(hint) {
+  const form = filters(hint), label = 'Name begins with';
+  form.prepend(h('input', { type: 'search', name: 'prefix', value: here().query.prefix, placeholder: label, 'aria-label': label, 'data-id': 'prefix' }));
+  return form;
+}
+
 // filters narrows a list by text, and by the switches given as {parameter: label}.
 export function filters(hint, switches = {}) {
   const { parts, query } = here();

@@ -68,8 +68,8 @@ func Run(ctx context.Context, args []string) int {
 
 func newRoot() *cobra.Command {
 	root := commandGroup("quire", "Quire is a replicated message queue",
-		newServe(), newTopic(), newProduce(), newConsume(), newGroup(), newQueue(), newCluster(), newToken(),
-		newSecurity(), newBench(), newDemo(), newHealth(), newVersion())
+		newServe(), newTopic(), newProduce(), newConsume(), newGroup(), newQueue(), newTransaction(), newCluster(),
+		newToken(), newSecurity(), newBench(), newDemo(), newHealth(), newVersion())
 	root.Example = `  quire serve
   quire topic create greetings
   echo hello | quire produce greetings
@@ -112,8 +112,8 @@ func newDemo() *cobra.Command {
 }
 
 // command returns a command whose usage line also defines its arguments: they are the words between its name and its
-// first flag. A last one that ends in "..." may be repeated. The details are lines of help that follow the short
-// description.
+// first flag. A last one that ends in "..." may be repeated, and in brackets it may be left out. The details are lines
+// of help that follow the short description.
 func command(use, short string, details ...string) *cobra.Command {
 	cmd := &cobra.Command{Use: use, Short: short, Args: checkArgs}
 	if len(details) > 0 {
@@ -124,23 +124,27 @@ func command(use, short string, details ...string) *cobra.Command {
 
 // argName returns the name of a command's argument at an index, or "" if it takes none there.
 func argName(cmd *cobra.Command, index int) string {
-	use, _, _ := strings.Cut(cmd.Use, " --")
-	names := strings.Fields(use)[1:]
-	if strings.HasSuffix(use, "...") {
+	names := argWords(cmd)
+	if len(names) > 0 && strings.Contains(names[len(names)-1], "...") {
 		index = min(index, len(names)-1)
 	}
 	if index >= len(names) {
 		return ""
 	}
-	return strings.TrimSuffix(names[index], "...")
+	return strings.Trim(names[index], "[.]")
+}
+
+func argWords(cmd *cobra.Command) []string {
+	use, _, _ := strings.Cut(cmd.Use, " --")
+	return strings.Fields(use)[1:]
 }
 
 // nameKinds lists the arguments that must be valid names, and of what.
 var nameKinds = map[string]string{"TOPIC": "topic", "GROUP": "group", "QUEUE": "queue", "NAME": "token"}
 
 func checkArgs(cmd *cobra.Command, args []string) error {
-	if next := argName(cmd, len(args)); next != "" && (len(args) == 0 || !strings.HasSuffix(cmd.Use, "...")) {
-		return usagef("%s is missing", next)
+	if words := argWords(cmd); len(args) < len(words) && words[len(args)][0] != '[' {
+		return usagef("%s is missing", argName(cmd, len(args)))
 	}
 	for i, arg := range args {
 		name := argName(cmd, i)
@@ -198,4 +202,23 @@ func subcommands(cmd *cobra.Command) string {
 		}
 	}
 	return oneOf(names)
+}
+
+// listCommand returns a list command, which shows a summary of each item that the cluster has.
+func listCommand[List interface {
+	~[]Summary
+	report
+}, Item, Summary any](
+	short string, list func(*client.Client, context.Context) ([]Item, error), summarize func(Item) Summary,
+) *cobra.Command {
+	cmd := command("list", short)
+	show := jsonFlag(cmd)
+	connect(cmd, func(ctx context.Context, c *connection, _ []string) error {
+		items, err := list(c.Client, ctx)
+		if err != nil {
+			return err
+		}
+		return show(List(convert(items, summarize)))
+	})
+	return cmd
 }

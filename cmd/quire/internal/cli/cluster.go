@@ -267,7 +267,7 @@ func newClusterBackup() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		state, err := meta.DecodeBackup(data)
+		backup, err := meta.SummarizeBackup(data)
 		if err != nil {
 			return fmt.Errorf("cannot use what the broker sent: %w", err)
 		}
@@ -275,7 +275,7 @@ func newClusterBackup() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		if stale && existing != nil && existing.Cluster().ID == state.Cluster().ID && existing.Version() > state.Version() {
+		if stale && existing != nil && existing.Cluster == backup.Cluster && existing.Version > backup.Version {
 			return fmt.Errorf("the broker cannot reach the metastore, and %s is newer than what it last knew; "+
 				"the file is unchanged", path)
 		}
@@ -288,14 +288,14 @@ func newClusterBackup() *cobra.Command {
 		if stale {
 			warnf("warning: the broker cannot reach the metastore, so this is what it last knew")
 		}
-		return sayf("wrote %s: %s, %s", path, counted(len(state.Topics()), "topic"), humanize.IBytes(uint64(len(data))))
+		return sayf("wrote %s: %s, %s", path, counted(backup.Topics, "topic"), humanize.IBytes(uint64(len(data))))
 	})
 	return cmd
 }
 
 // existingBackup returns the backup that is about to be replaced, if there is one. It refuses a file that holds
 // anything else.
-func existingBackup(path string) (*meta.State, error) {
+func existingBackup(path string) (*meta.BackupSummary, error) {
 	if info, err := os.Stat(path); err != nil || !info.Mode().IsRegular() || info.Size() == 0 {
 		return nil, nil
 	}
@@ -303,7 +303,7 @@ func existingBackup(path string) (*meta.State, error) {
 	if err != nil {
 		return nil, err
 	}
-	existing, err := meta.DecodeBackup(data)
+	existing, err := meta.SummarizeBackup(data)
 	if err != nil {
 		return nil, fmt.Errorf("%s exists and is not a backup that this release can read; "+
 			"remove it, or name another file", path)

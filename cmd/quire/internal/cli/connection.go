@@ -180,15 +180,20 @@ func (c *connection) suggestQueue(err error, queue string) error {
 	return c.suggest(err, "quire queue create "+queue+" --topic TOPIC")
 }
 
-// suggest adds to an error the command that creates what is missing, with the flags that reach this cluster.
+// suggest adds to an error the command that creates what is missing.
 func (c *connection) suggest(err error, command string) error {
+	return fmt.Errorf("%w; create it with: %s", err, c.withFlags(command))
+}
+
+// withFlags adds to a command the flags that reach this cluster.
+func (c *connection) withFlags(command string) string {
 	if len(c.brokers) > 0 {
 		command += " --brokers " + c.brokers.String()
 	}
 	if c.ca != "" {
 		command += fmt.Sprintf(" --tls-ca %s --token-file %s", c.ca, c.tokenFile)
 	}
-	return fmt.Errorf("%w; create it with: %s", err, command)
+	return command
 }
 
 // complete returns the completion of an argument or a flag's value, by its name in a usage line.
@@ -295,10 +300,8 @@ func (d *dialer) printNotice() {
 	if d.muted {
 		return
 	}
-	var tried []string
-	for _, addr := range slices.Sorted(maps.Keys(d.failures)) {
-		tried = append(tried, addr+" ("+d.failures[addr]+")")
-	}
+	addrs := slices.Sorted(maps.Keys(d.failures))
+	tried := convert(addrs, func(addr string) string { return addr + " (" + d.failures[addr] + ")" })
 	limit := ""
 	if d.timeout != client.Forever {
 		limit = ", for up to " + units.Duration(d.timeout).String()

@@ -175,6 +175,16 @@ func (p *positionValue) String() string { return p.text }
 
 func (*positionValue) Type() string { return "POSITION" }
 
+// settingDefiner returns a function that defines the flag of a setting. Only a command that creates shows its default.
+func settingDefiner(flags *pflag.FlagSet, creating bool) func(value pflag.Value, name, usage, byDefault string) {
+	return func(value pflag.Value, name, usage, byDefault string) {
+		if creating {
+			usage += " (default " + byDefault + ")"
+		}
+		flags.Var(value, name, usage)
+	}
+}
+
 // anyPartition is --partition when it is not given.
 const anyPartition = -1
 

@@ -19,18 +19,7 @@ func newGroup() *cobra.Command {
 }
 
 func newGroupList() *cobra.Command {
-	cmd := command("list", "List the groups")
-	show := jsonFlag(cmd)
-	connect(cmd, func(ctx context.Context, c *connection, _ []string) error {
-		groups, err := c.ListGroups(ctx)
-		if err != nil {
-			return err
-		}
-		return show(groupList(convert(groups, func(g client.Group) groupSummary {
-			return groupSummary{g.Name, g.Members, orEmpty(g.Topics)}
-		})))
-	})
-	return cmd
+	return listCommand[groupList]("List the groups", (*client.Client).ListGroups, summarizeGroup)
 }
 
 func newGroupDescribe() *cobra.Command {
@@ -128,6 +117,10 @@ type groupSummary struct {
 	Topics  []string `json:"topics"`
 }
 
+func summarizeGroup(g client.Group) groupSummary {
+	return groupSummary{g.Name, g.Members, orEmpty(g.Topics)}
+}
+
 func (l groupList) text(p *page) {
 	p.row("GROUP", "MEMBERS", "TOPICS")
 	for _, g := range l {
@@ -156,6 +149,7 @@ type groupDescription struct {
 	Leader      string           `json:"leader"`
 	Members     []groupMember    `json:"members"`
 	Partitions  []groupPartition `json:"partitions"`
+	Protocol    string           `json:"protocol"`
 }
 
 type groupMember struct {
@@ -180,7 +174,8 @@ type groupPartition struct {
 
 func describeGroup(g client.GroupDescription) groupDescription {
 	members := convert(g.Members, func(m client.GroupMember) groupMember { return groupMember{m.ID, orEmpty(m.Topics)} })
-	return groupDescription{g.Name, g.Coordinator, g.Leader, members, convert(g.Partitions, describeGroupPartition)}
+	partitions := convert(g.Partitions, describeGroupPartition)
+	return groupDescription{g.Name, g.Coordinator, g.Leader, members, partitions, g.Protocol}
 }
 
 func describeGroupPartition(p client.GroupPartition) groupPartition {

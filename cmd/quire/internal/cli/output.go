@@ -18,6 +18,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/quire-mq/quire/internal/units"
+	"github.com/quire-mq/quire/internal/xslices"
 )
 
 // sayf prints a line that tells what a command has done.
@@ -79,10 +80,7 @@ func (p *page) linef(format string, args ...any) {
 
 // row shows an empty cell as a dash, so that every row has as many fields.
 func (p *page) row(cells ...any) {
-	texts := make([]string, len(cells))
-	for i, cell := range cells {
-		texts[i] = cmp.Or(printable(fmt.Sprint(cell)), "-")
-	}
+	texts := convert(cells, func(cell any) string { return cmp.Or(printable(fmt.Sprint(cell)), "-") })
 	_, _ = fmt.Fprintln(p.columns, strings.Join(texts, "\t"))
 }
 
@@ -147,11 +145,7 @@ func exactMillis(ms int64) string {
 
 // convert maps a list. Like orEmpty it never returns nil, which would be null in JSON, not [].
 func convert[From, To any](list []From, f func(From) To) []To {
-	converted := make([]To, len(list))
-	for i, item := range list {
-		converted[i] = f(item)
-	}
-	return converted
+	return orEmpty(xslices.Map(list, f))
 }
 
-func orEmpty(list []string) []string { return append([]string{}, list...) }
+func orEmpty[T any](list []T) []T { return append([]T{}, list...) }

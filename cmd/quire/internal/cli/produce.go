@@ -18,6 +18,8 @@ import (
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/cmd/quire/internal/format"
 	"github.com/quire-mq/quire/cmd/quire/internal/stdio"
+	"github.com/quire-mq/quire/internal/limits"
+	"github.com/quire-mq/quire/internal/units"
 )
 
 // interruptGrace is how long an interrupted produce waits for what it has sent.
@@ -31,10 +33,19 @@ type produceOptions struct {
 	partition int
 	config    client.ProducerConfig
 	receipts  bool
+
+	atomic             bool
+	transactionTimeout time.Duration
+}
+
+// A sender is a producer, or a transaction's messages to one topic.
+type sender interface {
+	SendAsync(ctx context.Context, m client.Message, done func(client.Receipt, error)) error
+	SendToAsync(ctx context.Context, partition int, m client.Message, done func(client.Receipt, error)) error
 }
 
 func newProduce() *cobra.Command {
-	p := new(produceOptions)
+	p := &produceOptions{transactionTimeout: limits.DefaultTransactionTimeout}
 	cmd := command("produce TOPIC", "Send one message for each line of input")
 	cmd.Example = `  echo hello | quire produce greetings
   quire produce orders --file orders.txt --key-separator :
@@ -52,11 +63,15 @@ func newProduce() *cobra.Command {
 	}, "how many bookies must have a message before it counts as sent")
 	choiceFlag(cmd, &p.config.Compression, "compression", map[string]client.Compression{
 		"snappy": client.CompressionSnappy, "none": client.CompressionNone,
+		"zstd": client.CompressionZstd, "lz4": client.CompressionLZ4, "gzip": client.CompressionGzip,
 	}, "how to compress batches")
 	flags.BoolVar(&p.config.AllowDuplicates, "allow-duplicates", false,
 		"move messages without a key away from a failing partition even if it may have stored them")
 	flags.BoolVar(&p.receipts, "receipts", false,
 		"print each message's line, partition and offset once it is acknowledged")
+	flags.BoolVar(&p.atomic, "atomic", false, "make all of the input readable, or none of it; receipts follow the commit")
+	flags.Var(positiveDuration(&p.transactionTimeout), "transaction-timeout",
+		"with --atomic, how long the input may take from its first line, at most 15m")
 	connect(cmd, func(ctx context.Context, c *connection, args []string) error {
 		if err := p.check(flags); err != nil {
 			return err
@@ -89,6 +104,14 @@ func (p *produceOptions) check(flags *pflag.FlagSet) error {
 	case p.config.AllowDuplicates && (p.key != nil || p.partition != anyPartition):
 		return usagef("--allow-duplicates is for messages that may go to any partition, " +
 			"so it does not apply with --key or --partition")
+	case flags.Changed("transaction-timeout") && !p.atomic:
+		return usagef("--transaction-timeout is for --atomic")
+	case p.transactionTimeout > limits.TransactionTimeout:
+		return usagef("--transaction-timeout is at most %s", units.Duration(limits.TransactionTimeout))
+	case p.atomic && p.config.AllowDuplicates:
+		return usagef("give --atomic or --allow-duplicates, not both")
+	case p.atomic && (p.config.Acks == client.AcksNone || p.config.Acks == client.AcksOne):
+		return usagef("--atomic needs --acks quorum or all")
 	}
 	return nil
 }
@@ -112,6 +135,10 @@ func (p *produceOptions) run(ctx context.Context, c *connection, topic string) e
 	}
 	p.input.MaxMessage = producer.Topic().MaxMessageBytes
 	p.input.Warn = func(warning string) { warnf("%s", warning) }
+	if p.atomic {
+		_ = producer.Close(ctx) // It has only looked the topic up.
+		return p.runAtomic(ctx, c, topic, in)
+	}
 
 	// A failed send ends both the reading and the wait for other sends. A signal ends the reading at once, and the wait
 	// after some grace.
@@ -121,7 +148,7 @@ func (p *produceOptions) run(ctx context.Context, c *connection, topic string) e
 	defer stopWaiting()
 	defer context.AfterFunc(ctx, func() { time.AfterFunc(interruptGrace, stopWaiting) })()
 
-	results := newSendResults(p.receipts, func() { stopReading(); stopWaiting() })
+	results := newSendResults(p.receipts, os.Stdout, func() { stopReading(); stopWaiting() })
 	lines := format.NewReader(stdio.NewReader(reading, in), p.input)
 	line, err := p.send(reading, producer, lines, results)
 	if err != nil && reading.Err() != nil {
@@ -132,7 +159,7 @@ func (p *produceOptions) run(ctx context.Context, c *connection, topic string) e
 
 // send reads and sends until the input ends, or returns the line it stopped at.
 func (p *produceOptions) send(
-	ctx context.Context, producer *client.Producer, lines *format.Reader, results *sendResults,
+	ctx context.Context, producer sender, lines *format.Reader, results *sendResults,
 ) (int64, error) {
 	for {
 		m, err := lines.Next()
@@ -180,11 +207,11 @@ type receipt struct {
 	client.Receipt
 }
 
-func newSendResults(printReceipts bool, abort func()) *sendResults {
+func newSendResults(printReceipts bool, to io.Writer, abort func()) *sendResults {
 	s := &sendResults{abort: abort}
 	if printReceipts {
 		s.receipts = make(chan receipt, 4096)
-		s.printer.Go(s.print)
+		s.printer.Go(func() { s.print(to) })
 	}
 	return s
 }
@@ -208,8 +235,8 @@ func (s *sendResults) record(line int64, r client.Receipt, err error) {
 }
 
 // print flushes whenever it has caught up, so no receipt waits for a later one.
-func (s *sendResults) print() {
-	out := bufio.NewWriter(os.Stdout)
+func (s *sendResults) print(to io.Writer) {
+	out := bufio.NewWriter(to)
 	for r := range s.receipts {
 		_, err := fmt.Fprintf(out, `{"line":%d,"partition":%d,"offset":%d}`+"\n", r.line, r.Partition, r.Offset)
 		if len(s.receipts) == 0 {
@@ -222,13 +249,19 @@ func (s *sendResults) print() {
 	}
 }
 
-// finish returns the outcome of the whole produce, given where and why reading stopped early, if it did, and what
-// closing the producer returned.
-func (s *sendResults) finish(line int64, readErr, closeErr error) error {
+// stopPrinting waits for the last receipt to be printed. Every callback must have run.
+func (s *sendResults) stopPrinting() {
 	if s.receipts != nil {
 		close(s.receipts)
 		s.printer.Wait()
+		s.receipts = nil
 	}
+}
+
+// finish returns the outcome of the whole produce, given where and why reading stopped early, if it did, and what
+// closing the producer returned.
+func (s *sendResults) finish(line int64, readErr, closeErr error) error {
+	s.stopPrinting()
 	var err error
 	switch {
 	case s.printErr != nil:

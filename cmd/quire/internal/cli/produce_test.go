@@ -9,7 +9,7 @@ import (
 
 func TestFailedProduceSaysWhatIsKnownAndWhatIsNot(t *testing.T) {
 	aborted := false
-	results := newSendResults(false, func() { aborted = true })
+	results := newSendResults(false, nil, func() { aborted = true })
 	results.record(1, client.Receipt{}, nil)
 	results.record(3, client.Receipt{}, fmt.Errorf("%w: gave up", client.ErrOutcomeUnknown))
 	results.record(2, client.Receipt{}, fmt.Errorf("%w: %w", client.ErrNotStored, client.ErrClosed))

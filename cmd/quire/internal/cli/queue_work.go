@@ -30,12 +30,13 @@ const (
 )
 
 func newQueueWork() *cobra.Command {
-	cmd := command("work QUEUE -- COMMAND...", "Run a command for each of a queue's jobs",
-		"The command gets the value on its standard input, and QUIRE_KEY, QUIRE_TOPIC,",
-		"QUIRE_PARTITION, QUIRE_OFFSET and QUIRE_ATTEMPT. Exit 0 acks the job, and anything",
-		"else retries it. SIGINT or SIGTERM lets the running commands finish.")
+	cmd := command("work QUEUE... -- COMMAND...", "Run a command for each of a queue's jobs",
+		"The command gets the value on its standard input, and QUIRE_KEY, QUIRE_QUEUE,",
+		"QUIRE_TOPIC, QUIRE_PARTITION, QUIRE_OFFSET and QUIRE_ATTEMPT. Exit 0 acks the job, and",
+		"anything else retries it. SIGINT or SIGTERM lets the running commands finish.",
+		"Several queues are in order of priority: each job comes from the first that has one.")
 	cmd.Example = `  quire queue work mail -- ./send-mail
-  quire queue work mail --concurrency 8 -- sh -c 'echo "$QUIRE_KEY: $(cat)"'`
+  quire queue work urgent mail --concurrency 8 -- sh -c 'echo "$QUIRE_QUEUE: $(cat)"'`
 	cmd.Args = checkWorkArgs
 	cmd.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		if _, unknown := errors.AsType[*pflag.NotExistError](err); unknown && cmd.Flags().NArg() > 1 {
@@ -46,11 +47,13 @@ func newQueueWork() *cobra.Command {
 	concurrency := 1
 	cmd.Flags().Var(number{&concurrency, 1, limits.Jobs}, "concurrency", "how many commands run at once")
 	connect(cmd, func(ctx context.Context, c *connection, args []string) error {
-		return work(ctx, c, args[0], concurrency, args[1:])
+		dash := cmd.ArgsLenAtDash()
+		return work(ctx, c, args[:dash], concurrency, args[dash:])
 	})
 	queues := cmd.ValidArgsFunction
 	cmd.ValidArgsFunction = func(cmd *cobra.Command, args []string, prefix string) ([]string, cobra.ShellCompDirective) {
-		if len(args) > 0 {
+		// Cobra adds a "--" of its own when it completes, so the flags cannot tell whether the user has typed one.
+		if slices.Contains(os.Args, "--") {
 			return nil, cobra.ShellCompDirectiveDefault
 		}
 		return queues(cmd, args, prefix)
@@ -63,22 +66,27 @@ func checkWorkArgs(cmd *cobra.Command, args []string) error {
 	switch dash := cmd.ArgsLenAtDash(); {
 	case len(args) == 0 || dash == 0:
 		return usagef("QUEUE is missing")
-	case len(args) == 1:
+	case len(args) == 1 || len(args) == dash:
 		return usagef("COMMAND is missing; give it after --")
-	case dash != 1:
+	case dash < 0:
 		return usagef("unexpected argument %q; give the command after --", args[1])
 	}
-	return limits.CheckName("queue", args[0])
+	for _, queue := range args[:cmd.ArgsLenAtDash()] {
+		if err := limits.CheckName("queue", queue); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
-func work(ctx context.Context, c *connection, queue string, concurrency int, argv []string) error {
+func work(ctx context.Context, c *connection, queues []string, concurrency int, argv []string) error {
 	if _, err := exec.LookPath(argv[0]); err != nil {
 		return fmt.Errorf("cannot run the command: %w", err)
 	}
 	working, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
 	cfg := client.WorkerConfig{Concurrency: concurrency, Drain: true, OnWait: c.explainWait, OnSettled: reportJob}
-	err := c.Work(working, queue, cfg, func(lease context.Context, job client.Job) error {
+	err := c.WorkQueues(working, queues, cfg, func(lease context.Context, job client.Job) error {
 		err := runJob(lease, argv, job)
 		if _, fatal := errors.AsType[fatalError](err); fatal {
 			stop(err)
@@ -96,12 +104,15 @@ func work(ctx context.Context, c *connection, queue string, concurrency int, arg
 	if errors.Is(err, context.Canceled) {
 		return nil
 	}
-	return c.suggestQueue(err, queue)
+	if len(queues) == 1 {
+		err = c.suggestQueue(err, queues[0])
+	}
+	return invalidAsUsage(err)
 }
 
 // reportJob warns of a job that did not end in a confirmed ack.
 func reportJob(job client.Job, result, err error) {
-	which := fmt.Sprintf("partition %d offset %d, attempt %d", job.Partition, job.Offset, job.Attempt)
+	which := fmt.Sprintf("queue %s, partition %d offset %d, attempt %d", job.Queue, job.Partition, job.Offset, job.Attempt)
 	switch {
 	case errors.Is(result, client.ErrUntried):
 	case result != nil:
@@ -114,8 +125,8 @@ func reportJob(job client.Job, result, err error) {
 // A fatalError is no fault of a job's, and would fail every other job too.
 type fatalError struct{ error }
 
-// runJob runs a command for a job, and returns why it failed. If the lease ends first, it kills the command and its
-// children, since another worker may have the job.
+// runJob runs a command for a job, and returns why it failed. If the lease ends or the job times out first, it kills
+// the command and its children, since another worker may have the job.
 func runJob(lease context.Context, argv []string, job client.Job) error {
 	var stderr lastLine
 	cmd := exec.CommandContext(lease, argv[0], argv[1:]...)
@@ -152,7 +163,7 @@ func jobEnvironment(job client.Job) []string {
 		warnf("partition %d offset %d: QUIRE_KEY is unset, since the key has a NUL or is over 64KiB",
 			job.Partition, job.Offset)
 	}
-	return append(env, "QUIRE_TOPIC="+job.Topic, fmt.Sprint("QUIRE_PARTITION=", job.Partition),
+	return append(env, "QUIRE_QUEUE="+job.Queue, "QUIRE_TOPIC="+job.Topic, fmt.Sprint("QUIRE_PARTITION=", job.Partition),
 		fmt.Sprint("QUIRE_OFFSET=", job.Offset), fmt.Sprint("QUIRE_ATTEMPT=", job.Attempt))
 }
 

@@ -36,7 +36,7 @@ func certificateCommand(verb, short string, do func(string, []string) error, adv
 		return do(dir, hosts)
 	}, advice)
 	cmd.Flags().StringSliceVar(&hosts, "host", nil,
-		"a further `NAME` or IP address by which browsers reach the console; may be repeated")
+		"a further `NAME` or IP address that browsers or Kafka clients use; may be repeated")
 	return cmd
 }
 

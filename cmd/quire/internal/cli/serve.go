@@ -20,10 +20,10 @@ import (
 
 	"github.com/quire-mq/quire/bookie"
 	"github.com/quire-mq/quire/broker"
+	"github.com/quire-mq/quire/cmd/quire/internal/logsummary"
 	"github.com/quire-mq/quire/cmd/quire/internal/serve"
 	"github.com/quire-mq/quire/cmd/quire/internal/settings"
 	"github.com/quire-mq/quire/internal/limits"
-	"github.com/quire-mq/quire/internal/netserve"
 	"github.com/quire-mq/quire/internal/node"
 	"github.com/quire-mq/quire/internal/trust"
 	"github.com/quire-mq/quire/internal/units"
@@ -54,7 +54,7 @@ func newServe() *cobra.Command {
 	journalFlags(cmd, &bookieCfg)
 	brokerFlags(cmd, &brokerCfg)
 	s := makeServer(cmd, defaultBroker, defaultBrokerHTTP, "data")
-	s.check = func() error { return checkJournal(bookieCfg) }
+	s.check = func() error { return cmp.Or(checkJournal(bookieCfg), checkBroker(brokerCfg)) }
 	s.run = func(ctx context.Context, p serve.Process) error {
 		brokerCfg.Listen, brokerCfg.Advertise = s.listen, s.advertise
 		if !s.jsonLogs {
@@ -181,6 +181,7 @@ func newServeBroker() *cobra.Command {
 	metastoreFlag(cmd, &cfg.Metastore)
 	brokerFlags(cmd, &cfg)
 	s := makeServer(cmd, defaultBroker, defaultBrokerHTTP, "metastore")
+	s.check = func() error { return checkBroker(cfg) }
 	s.run = func(ctx context.Context, p serve.Process) error {
 		cfg.Listen, cfg.Advertise = s.listen, s.advertise
 		return p.Broker(ctx, cfg)
@@ -216,11 +217,25 @@ func brokerFlags(cmd *cobra.Command, cfg *broker.Config) {
 	cmd.Flags().Var((*units.Size)(&cfg.LedgerSize), "ledger-size",
 		"roll a partition's ledger at this size (default 128MiB)")
 	cmd.Flags().Var((*units.Duration)(&cfg.LedgerAge), "ledger-age",
-		"roll a partition's ledger this long after its first message (default 1h)")
+		"roll a ledger at most this long after its first message (default an eighth of the retention)")
 	cmd.Flags().Var((*units.Duration)(&cfg.RecoveryWait), "recovery-wait",
-		"after bookies crash, wait this long for one that is still down, then go on with a gap (default 30s)")
-	cmd.Flags().IntVar(&cfg.MaxConnections, "max-connections", netserve.DefaultConnections,
+		"after bookies crash, wait only this long for one that is still down, then go on with a gap (default no limit)")
+	cmd.Flags().IntVar(&cfg.MaxConnections, "max-connections", broker.DefaultMaxConnections,
 		"serve `N` connections, and refuse more")
+	cmd.Flags().StringVar(&cfg.KafkaAdvertise, "kafka-advertise", "",
+		"the `ADDR` given to Kafka clients, if not --advertise; brokers behind one load balancer share one")
+	cmd.Flags().BoolVar(&cfg.AutoCreateTopics, "auto-create-topics", false,
+		"create a missing topic when a Kafka client asks for it")
+}
+
+func checkBroker(cfg broker.Config) error {
+	if cfg.KafkaAdvertise == "" {
+		return nil
+	}
+	if err := node.CheckAddress(cfg.KafkaAdvertise); err != nil {
+		return fmt.Errorf("--kafka-advertise: %w", err)
+	}
+	return nil
 }
 
 // serverOptions are what the serve commands share: their common flags, and how settings are gathered and checked.
@@ -240,7 +255,7 @@ type serverOptions struct {
 func makeServer(cmd *cobra.Command, listen, http string, required ...string) *serverOptions {
 	s := &serverOptions{required: required}
 	flags := cmd.Flags()
-	flags.StringVar(&s.listen, "listen", listen, "serve Thrift on `ADDR`")
+	flags.StringVar(&s.listen, "listen", listen, "serve Thrift, and on a broker Kafka's protocol too, on `ADDR`")
 	flags.StringVar(&s.advertise, "advertise", "", "the `ADDR` by which others reach this node, if not --listen")
 	flags.StringVar(&s.http, "http", http, "serve /healthz, /readyz, /metrics and a broker's console on `ADDR`")
 	flags.Var((*settings.Path)(&s.config), "config", "read settings from a YAML `FILE`, with keys named as these flags")
@@ -261,11 +276,16 @@ func makeServer(cmd *cobra.Command, listen, http string, required ...string) *se
 			return usageError{err}
 		}
 		options := &slog.HandlerOptions{Level: s.level}
-		logger := slog.New(slog.NewTextHandler(os.Stderr, options))
+		var handler slog.Handler = slog.NewTextHandler(os.Stderr, options)
 		if s.jsonLogs {
-			logger = slog.New(slog.NewJSONHandler(os.Stderr, options))
+			handler = slog.NewJSONHandler(os.Stderr, options)
 		}
-		return s.run(cmd.Context(), serve.Process{HTTP: s.http, TLSDir: s.tlsDir, Logger: logger})
+		if s.level > slog.LevelDebug {
+			summarised := logsummary.New(handler)
+			defer summarised.Flush()
+			handler = summarised
+		}
+		return s.run(cmd.Context(), serve.Process{HTTP: s.http, TLSDir: s.tlsDir, Logger: slog.New(handler)})
 	}
 	return s
 }

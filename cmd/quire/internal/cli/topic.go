@@ -24,8 +24,9 @@ const (
 )
 
 func newTopic() *cobra.Command {
-	return commandGroup("topic", "Create, list, describe, alter, resize and delete topics",
-		newTopicCreate(), newTopicList(), newTopicDescribe(), newTopicAlter(), newTopicResize(), newTopicDelete())
+	return commandGroup("topic", "Create, describe, change and delete topics",
+		newTopicCreate(), newTopicList(), newTopicDescribe(), newTopicAlter(), newTopicResize(),
+		newTopicCompact(), newTopicTruncate(), newTopicDelete())
 }
 
 func newTopicCreate() *cobra.Command {
@@ -37,6 +38,10 @@ func newTopicCreate() *cobra.Command {
 	ifNotExists := flags.Bool("if-not-exists", false, "succeed if the topic exists, and leave it as it is")
 	show := jsonFlag(cmd)
 	connect(cmd, func(ctx context.Context, c *connection, args []string) error {
+		// The cluster would keep the setting for later, as Kafka's clients expect.
+		if want.TombstoneRetention != 0 && !want.Compact {
+			return usagef("--tombstone-retention needs --compact")
+		}
 		topic, err := c.CreateTopic(ctx, args[0], want)
 		switch {
 		case errors.Is(err, client.ErrTopicExists) && *ifNotExists:
@@ -54,16 +59,7 @@ func newTopicCreate() *cobra.Command {
 }
 
 func newTopicList() *cobra.Command {
-	cmd := command("list", "List the topics")
-	show := jsonFlag(cmd)
-	connect(cmd, func(ctx context.Context, c *connection, _ []string) error {
-		topics, err := c.ListTopics(ctx)
-		if err != nil {
-			return err
-		}
-		return show(topicList(convert(topics, summarizeTopic)))
-	})
-	return cmd
+	return listCommand[topicList]("List the topics", (*client.Client).ListTopics, summarizeTopic)
 }
 
 func newTopicDescribe() *cobra.Command {
@@ -100,10 +96,18 @@ func newTopicAlter() *cobra.Command {
 			}
 			changes.Quorum = found.Topic.Replicas/2 + 1
 		}
-		if changes == (client.TopicSettings{}) {
+		var topic client.Topic
+		var err error
+		switch stops := cmd.Flags().Changed("compact") && !changes.Compact; {
+		case stops && changes != client.TopicSettings{}:
+			return usagef("give --compact=false by itself")
+		case stops:
+			topic, err = c.StopCompaction(ctx, args[0])
+		case changes == client.TopicSettings{}:
 			return usagef("give a setting to change, such as --replicas or --retention")
+		default:
+			topic, err = c.AlterTopic(ctx, args[0], changes)
 		}
-		topic, err := c.AlterTopic(ctx, args[0], changes)
 		if err != nil {
 			return invalidAsUsage(c.suggestTopic(ctx, err, args[0]))
 		}
@@ -116,6 +120,8 @@ func newTopicResize() *cobra.Command {
 	cmd := command("resize TOPIC --partitions TOTAL", "Add or remove a live topic's partitions",
 		"No messages move, and running producers and consumers follow. A removed partition",
 		"takes no writes, and can be read until retention has emptied it.")
+	force := cmd.Flags().Bool("force", false,
+		"remove partitions although Kafka clients, which cannot read them, use the topic")
 	var total int
 	cmd.Flags().Var(number{&total, 1, limits.Partitions}, "partitions", "the `TOTAL` that take writes from now on")
 	show := jsonFlag(cmd)
@@ -123,13 +129,69 @@ func newTopicResize() *cobra.Command {
 		if total == 0 {
 			return usagef("--partitions is required")
 		}
-		topic, err := c.ResizeTopic(ctx, args[0], total)
+		resize := c.ResizeTopic
+		if *force {
+			resize = c.ForceResizeTopic
+		}
+		topic, err := resize(ctx, args[0], total)
 		if err != nil {
 			return c.suggestTopic(ctx, err, args[0])
 		}
 		return show(topicChange{summarizeTopic(topic), "resized"})
 	})
 	return cmd
+}
+
+func newTopicCompact() *cobra.Command {
+	cmd := command("compact TOPIC", "Compact a topic now",
+		"It returns when all that was stored before it is compacted. The topic must have",
+		"been created or altered with --compact.")
+	connect(cmd, func(ctx context.Context, c *connection, args []string) error {
+		if err := c.CompactTopic(ctx, args[0]); err != nil {
+			return c.suggestTopic(ctx, err, args[0])
+		}
+		return sayf("compacted topic %s", args[0])
+	})
+	return cmd
+}
+
+func newTopicTruncate() *cobra.Command {
+	cmd := command("truncate TOPIC --before POSITION", "Drop a topic's earlier messages",
+		"They cannot be read from then on, and are erased from the bookies within an hour.")
+	var before positionValue
+	positionFlag(cmd, &before, "before", "where each partition is to start")
+	var partition int
+	partitionFlag(cmd, &partition, "truncate only this partition")
+	confirm, show := confirmFlag(cmd), jsonFlag(cmd)
+	connect(cmd, func(ctx context.Context, c *connection, args []string) error {
+		if !cmd.Flags().Changed("before") {
+			return usagef("--before is required")
+		}
+		if err := confirm(fmt.Sprintf("Drop the messages of topic %s before %s?", args[0], before.text)); err != nil {
+			return err
+		}
+		held, err := c.TruncateTopic(ctx, args[0], before.Position, partitionList(partition)...)
+		if err != nil {
+			return c.suggestTopic(ctx, err, args[0])
+		}
+		return show(truncation(convert(held, func(o client.Offsets) partitionRange { return partitionRange(o) })))
+	})
+	return cmd
+}
+
+type partitionRange struct {
+	Partition int   `json:"partition"`
+	Start     int64 `json:"start"`
+	End       int64 `json:"end"`
+}
+
+type truncation []partitionRange
+
+func (t truncation) text(p *page) {
+	p.row("PARTITION", "START", "END")
+	for _, r := range t {
+		p.row(r.Partition, r.Start, r.End)
+	}
 }
 
 func newTopicDelete() *cobra.Command {
@@ -150,12 +212,7 @@ func newTopicDelete() *cobra.Command {
 // topicFlags defines the settings that a topic is created with and can later change. One that is not given stays zero,
 // and so is left to the cluster.
 func topicFlags(flags *pflag.FlagSet, s *client.TopicSettings, creating bool) {
-	define := func(value pflag.Value, name, usage, byDefault string) {
-		if creating {
-			usage += " (default " + byDefault + ")"
-		}
-		flags.Var(value, name, usage)
-	}
+	define := settingDefiner(flags, creating)
 	sizeLimit := func(bytes *int64) pflag.Value {
 		return positive{orWord[int64]{(*units.Size)(bytes), unlimited, bytes, client.Unlimited}}
 	}
@@ -166,7 +223,7 @@ func topicFlags(flags *pflag.FlagSet, s *client.TopicSettings, creating bool) {
 	define(messageSize{&s.MaxMessageBytes},
 		"max-message-size", "the limit on a message's key, value and headers together", "8MiB")
 	define(positive{orWord[time.Duration]{(*units.Duration)(&s.Retention), forever, &s.Retention, client.Forever}},
-		"retention", "how long to keep a message, or "+forever, "7d")
+		"retention", "how long to keep a message, or "+forever, "7d; forever with --compact")
 	define(sizeLimit(&s.RetentionBytes),
 		"retention-size", "how much of each partition's newest data to keep, or "+unlimited, unlimited)
 	define(choice[client.Durability]{&s.Durability, map[string]client.Durability{
@@ -178,6 +235,11 @@ func topicFlags(flags *pflag.FlagSet, s *client.TopicSettings, creating bool) {
 		"sync-size", "sync a buffered partition after so much data, or "+unlimited, unlimited)
 	define(positiveDuration(&s.SyncInterval),
 		"sync-interval", "sync a buffered message within this time, at most 1h", "1s")
+	flags.BoolVar(&s.Compact, "compact", false,
+		"keep only each key's last message; this lifts the limits on retention, unless they are given too")
+	define(positiveDuration(&s.CompactInterval), "compact-interval", "how often to compact", "1h")
+	define(positiveDuration(&s.TombstoneRetention),
+		"tombstone-retention", "how long to keep a null value once its key's earlier values are gone", "1d")
 }
 
 type messageSize struct{ value *int }
@@ -223,6 +285,10 @@ type topicSummary struct {
 	SyncCount          *int64      `json:"sync_count"`
 	SyncSize           *units.Size `json:"sync_size"`
 	SyncIntervalMillis *int64      `json:"sync_interval_ms"`
+	Compact            bool        `json:"compact"`
+	// Only a compacted topic has these two.
+	CompactIntervalMillis    *int64 `json:"compact_interval_ms"`
+	TombstoneRetentionMillis *int64 `json:"tombstone_retention_ms"`
 }
 
 func summarizeTopic(t client.Topic) topicSummary {
@@ -235,6 +301,10 @@ func summarizeTopic(t client.Topic) topicSummary {
 	}
 	if t.RetentionBytes != client.Unlimited {
 		s.RetentionSize = new(units.Size(t.RetentionBytes))
+	}
+	if s.Compact = t.Compact; t.Compact {
+		s.CompactIntervalMillis = new(t.CompactInterval.Milliseconds())
+		s.TombstoneRetentionMillis = new(t.TombstoneRetention.Milliseconds())
 	}
 	if t.Durability != client.DurabilityBuffered {
 		return s
@@ -285,6 +355,10 @@ func (s topicSummary) settings() string {
 	if s.RetentionSize != nil {
 		text += fmt.Sprintf(", retention size %s a partition", s.RetentionSize)
 	}
+	if s.Compact {
+		text += fmt.Sprintf(", compacted every %s, tombstones kept %s",
+			exactMillis(*s.CompactIntervalMillis), exactMillis(*s.TombstoneRetentionMillis))
+	}
 	return text
 }
 
@@ -311,9 +385,11 @@ func (c topicChange) text(p *page) { p.linef("%s topic %s: %s", c.verb, c.Name, 
 type topicList []topicSummary
 
 func (l topicList) text(p *page) {
-	p.row("TOPIC", "PARTITIONS", "REPLICAS", "QUORUM", "DURABILITY", "MAX-MESSAGE", "RETENTION", "RETENTION-SIZE")
+	p.row("TOPIC", "PARTITIONS", "REPLICAS", "QUORUM", "DURABILITY", "MAX-MESSAGE", "RETENTION", "RETENTION-SIZE",
+		"COMPACT")
 	for _, t := range l {
-		p.row(t.Name, t.Partitions, t.Replicas, t.Quorum, t.Durability, t.MaxMessageSize, t.retention(), t.retentionSize())
+		p.row(t.Name, t.Partitions, t.Replicas, t.Quorum, t.Durability, t.MaxMessageSize, t.retention(), t.retentionSize(),
+			t.Compact)
 	}
 }
 
@@ -338,6 +414,15 @@ type partitionDescription struct {
 	Removed bool             `json:"removed"`
 	Gaps    []gapDescription `json:"gaps"`
 	Error   string           `json:"error,omitempty"`
+	// OpenTransaction is null unless one holds the partition's readers up.
+	OpenTransaction *openTransaction `json:"open_transaction"`
+}
+
+type openTransaction struct {
+	TransactionalID string  `json:"transactional_id"`
+	FirstOffset     int64   `json:"first_offset"`
+	AgeSeconds      float64 `json:"age_seconds"`
+	TimeoutMillis   int64   `json:"timeout_ms"`
 }
 
 type gapDescription struct {
@@ -353,6 +438,9 @@ func describePartition(p client.PartitionDescription) partitionDescription {
 		Gaps: convert(p.Gaps, func(g client.Gap) gapDescription {
 			return gapDescription{g.First, g.Next, g.Reason, g.Error()}
 		}),
+	}
+	if t := p.OpenTransaction; t != nil {
+		d.OpenTransaction = &openTransaction{t.TransactionalID, t.FirstOffset, seconds(t.Age), t.Timeout.Milliseconds()}
 	}
 	if p.Err != nil {
 		d.Error = p.Err.Error()
@@ -380,6 +468,10 @@ func (d topicDescription) text(p *page) {
 	for _, part := range d.Partitions {
 		if part.Error != "" {
 			p.linef("partition %d shows the offsets last recorded: %s", part.ID, part.Error)
+		}
+		if t := part.OpenTransaction; t != nil {
+			p.linef("partition %d is not read from offset %d on: a transaction of %q has been open for %s, and times out at %s",
+				part.ID, t.FirstOffset, t.TransactionalID, roundedSeconds(t.AgeSeconds), exactMillis(t.TimeoutMillis))
 		}
 		for _, g := range part.Gaps {
 			p.linef("%s", g.text)

@@ -18,6 +18,7 @@ import (
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/canary"
+	"github.com/quire-mq/quire/internal/xslices"
 )
 
 const (
@@ -184,10 +185,7 @@ func (d *demo) awaitHealth(ctx context.Context) error {
 }
 
 func (d *demo) printNextSteps() error {
-	var pids []string
-	for _, s := range d.cluster.running() {
-		pids = append(pids, fmt.Sprint(s.process.Pid))
-	}
+	pids := xslices.Map(d.cluster.running(), func(s *server) string { return fmt.Sprint(s.process.Pid) })
 	_, err := fmt.Fprintf(d.out, `
 The cluster is still running. Try:
 

@@ -16,7 +16,7 @@ import (
 	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/disk/disktest"
 	"github.com/quire-mq/quire/internal/node"
-	"github.com/quire-mq/quire/metastore"
+	"github.com/quire-mq/quire/internal/testcluster"
 )
 
 func TestABookieWhoseSyncsFailForWantOfSpaceWritesAgainUnaided(t *testing.T) {
@@ -28,18 +28,20 @@ func TestABookieWhoseSyncsFailForWantOfSpaceWritesAgainUnaided(t *testing.T) {
 			t.Fatal(err)
 		}
 	}
-	g, logger, disk := new(group), slog.New(slog.NewTextHandler(t.Output(), nil)), disktest.New(1)
-	defer func() { check(g.close()) }()
-	check(g.add(metastore.Start(ctx, metastore.Config{Dir: t.TempDir(), ID: "only"})))
-	meta := []string{g.last().Addr()}
-	check(g.add(startBookie(ctx, bookie.Config{
-		Dir: "/bookie", Metastore: meta, SegmentSize: 1 << 20,
-		Env: node.Env{FS: disk.Mount()}, Logger: logger, Metrics: prometheus.NewRegistry(),
-	}, 50*time.Millisecond)))
-	check(g.add(broker.Start(ctx, broker.Config{Metastore: meta, DefaultReplicas: 1})))
-	cl, err := client.New(client.Config{Brokers: []string{g.last().Addr()}, Timeout: client.Forever})
+	c := testcluster.New(t, testcluster.Config{Bookies: testcluster.None, Broker: broker.Config{DefaultReplicas: 1}})
+	c.Metastores[0].Start()
+	// The bookie is the unit under test, so the cluster gives it only a host.
+	process, disk := c.NewHost().NewProcess(), disktest.New(1)
+	restarting, err := startBookie(ctx, bookie.Config{
+		Dir: "/bookie", Metastore: testcluster.Addrs(c.Metastores), SegmentSize: 1 << 20,
+		Env:    node.Env{FS: disk.Mount(), Dial: process.Dial, Listen: process.Listen},
+		Logger: slog.New(slog.NewTextHandler(t.Output(), nil)), Metrics: prometheus.NewRegistry(),
+	}, 50*time.Millisecond)
 	check(err)
-	defer cl.Close()
+	defer func() { check(restarting.Close()) }()
+	c.StartAll()
+	c.Await("the bookie is ready", restarting.Ready)
+	cl := c.Client()
 	_, err = cl.CreateTopic(ctx, "orders", client.TopicSettings{})
 	check(err)
 	producer, err := cl.NewProducer(ctx, "orders", client.ProducerConfig{})

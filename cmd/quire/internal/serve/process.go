@@ -30,7 +30,7 @@ import (
 )
 
 // unreadyWarning is how long a process may be unready before it says why.
-const unreadyWarning = 3 * time.Second
+const unreadyWarning = 2 * time.Second
 
 // A server is a running role.
 type server interface {
@@ -149,6 +149,7 @@ func checkUnused(dir string) error {
 
 // run serves HTTP from before start is called, since a start may be long and must not fail a liveness probe.
 func (p Process) run(ctx context.Context, start func(*group) error) error {
+	defer limitGarbage()()
 	g := &group{metrics: node.NewRegistry()}
 	env, err := node.Env{}.Secured(p.TLSDir, p.Logger)
 	if err != nil {

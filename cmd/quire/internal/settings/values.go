@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/quire-mq/quire/internal/node"
+	"github.com/quire-mq/quire/internal/xslices"
 )
 
 // A list is a flag that takes items separated by commas, and more each time it is repeated. A file may also give it a
@@ -74,10 +75,7 @@ func (p Peers) add(item string) error {
 func (p Peers) Set(text string) error { return setList(p, text) }
 
 func (p Peers) String() string {
-	var items []string
-	for _, id := range slices.Sorted(maps.Keys(p)) {
-		items = append(items, id+"="+p[id])
-	}
+	items := xslices.Map(slices.Sorted(maps.Keys(p)), func(id string) string { return id + "=" + p[id] })
 	return strings.Join(items, ",")
 }
 

@@ -17,36 +17,31 @@ import (
 const pollMillis = 50
 
 // NewReader returns a reader of f that fails once ctx has ended, even while it is waiting for input.
-func NewReader(ctx context.Context, f *os.File) io.Reader { return reader{ctx, f} }
+func NewReader(ctx context.Context, f *os.File) io.Reader { return contextFile{ctx, f} }
 
-type reader struct {
+type contextFile struct {
 	ctx  context.Context
 	file *os.File
 }
 
-func (r reader) Read(p []byte) (int, error) {
-	await(r.ctx, r.file, unix.POLLIN)
-	if r.ctx.Err() != nil {
-		return 0, context.Cause(r.ctx)
+func (f contextFile) Read(p []byte) (int, error) {
+	await(f.ctx, f.file, unix.POLLIN)
+	if f.ctx.Err() != nil {
+		return 0, context.Cause(f.ctx)
 	}
-	return r.file.Read(p)
+	return f.file.Read(p)
 }
 
 // NewWriter returns a writer to f that fails once ctx has ended, even while it is waiting for room. A write that has
 // begun is finished: see NonblockingSize.
-func NewWriter(ctx context.Context, f *os.File) io.Writer { return writer{ctx, f} }
+func NewWriter(ctx context.Context, f *os.File) io.Writer { return contextFile{ctx, f} }
 
-type writer struct {
-	ctx  context.Context
-	file *os.File
-}
-
-func (w writer) Write(p []byte) (int, error) {
-	await(w.ctx, w.file, unix.POLLOUT)
-	if w.ctx.Err() != nil {
-		return 0, w.ctx.Err()
+func (f contextFile) Write(p []byte) (int, error) {
+	await(f.ctx, f.file, unix.POLLOUT)
+	if f.ctx.Err() != nil {
+		return 0, f.ctx.Err()
 	}
-	return w.file.Write(p)
+	return f.file.Write(p)
 }
 
 // NonblockingSize returns how much a pipe or socket that has any room will take without blocking. It returns 0 for

@@ -1,5 +1,6 @@
 // Package admin has an operator alter, resize, seek, create and delete things all through a trial, one call at a time,
-// and records each change and the state that follows it. It judges nothing.
+// and records each change and the state that follows it. Beside that it steers one of the workload's queues. It judges
+// nothing.
 //
 // The operator's calls pass through a proxy, which can deliver them late or twice. The state is read from a backup,
 // since that is the one answer which says whether a broker is up to date.
@@ -9,6 +10,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"slices"
 	"strings"
 	"sync"
@@ -18,6 +20,7 @@ import (
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/integration/chaos/internal/history"
 	"github.com/quire-mq/quire/integration/chaos/internal/nemesis"
+	"github.com/quire-mq/quire/integration/chaos/internal/workload"
 	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/tlsconn"
@@ -32,7 +35,10 @@ type Operator struct {
 	clientConfig client.Config
 	proxy        *proxy
 	client       *client.Client
-	fault        atomic.Pointer[misdelivery]
+	// The steering of the queue has a proxy and a client of its own.
+	steeringProxy *proxy
+	steerer       workload.Steerer
+	fault         atomic.Pointer[misdelivery]
 
 	stop    context.CancelFunc
 	running sync.WaitGroup
@@ -44,7 +50,7 @@ type Operator struct {
 }
 
 // New returns an operator, which must be closed.
-func New(cluster nemesis.Cluster, log *history.Recorder) (*Operator, error) {
+func New(cluster nemesis.Cluster, log *history.Recorder, seed uint64) (*Operator, error) {
 	cfg := cluster.ClientConfig()
 	upstream := cfg.Dial
 	if cfg.TLS != nil {
@@ -60,6 +66,13 @@ func New(cluster nemesis.Cluster, log *history.Recorder) (*Operator, error) {
 		return nil, err
 	}
 	o.objects = objects(o.client)
+	o.steeringProxy = newProxy(upstream, cluster.ServerTLS())
+	cfg.Dial = o.steeringProxy.dial
+	o.steerer = workload.Steerer{Log: log, Random: rand.New(rand.NewPCG(seed, 0))}
+	if o.steerer.Client, err = client.New(cfg); err != nil {
+		o.client.Close()
+		return nil, err
+	}
 	return o, nil
 }
 
@@ -84,7 +97,27 @@ func (o *Operator) Start(ctx context.Context, interval, patience time.Duration) 
 			o.step(ctx, o.objects[turn%len(o.objects)])
 		}
 	})
+	o.running.Go(func() { o.steer(ctx, interval) })
 	return nil
+}
+
+// steer steers the queue at each interval. Under a fault, each call is delivered once more after the next turn's.
+func (o *Operator) steer(ctx context.Context, interval time.Duration) {
+	var late, caught []*call
+	o.steerer.Through = func(method string, do func()) {
+		if fault := o.fault.Load(); fault == nil {
+			do()
+		} else if c := o.steeringProxy.catch(method, fault.repeat, do); c != nil {
+			caught = append(caught, c)
+		}
+	}
+	for backoff.Sleep(ctx, interval) {
+		o.steerer.Turn(ctx, interval)
+		for _, c := range late {
+			_ = o.steeringProxy.deliver(ctx, c) // The checker finds any harm that it does.
+		}
+		late, caught = caught, nil
+	}
 }
 
 // Finish is called once the faults have ended. It ends the changes, and looks at what they have left.
@@ -100,6 +133,8 @@ func (o *Operator) Close() {
 	o.running.Wait()
 	o.client.Close()
 	o.proxy.close()
+	o.steerer.Client.Close()
+	o.steeringProxy.close()
 }
 
 // step changes an object. Under a fault it then makes two more changes, and the first of those arrives after the

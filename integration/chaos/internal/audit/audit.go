@@ -47,15 +47,7 @@ func (a *Auditor) Close() { a.pool.Close() }
 func (a *Auditor) state(ctx context.Context) (*meta.State, error) {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
-	update, err := meta.Call(ctx, a.metastore, func(api *metaapi.MetastoreClient, _ string) (*metaapi.Update, error) {
-		return api.Watch(ctx, "", 0, 0)
-	})
-	if err != nil {
-		return nil, err
-	}
-	state := meta.NewState()
-	state.Merge(update)
-	return state, nil
+	return a.metastore.Load(ctx)
 }
 
 // Replicated returns nil if each ledger of some topics is on record as having its

@@ -35,7 +35,25 @@ const (
 	AckUndone      Check = "a confirmed ack did not hold"
 	ChangeUndone   Check = "a confirmed change did not hold"
 	WrongTime      Check = "a wrong append time"
+	SteeredWrongly Check = "a queue was not steered as asked"
 	KeyOvertaken   Check = "a key was worked out of order"
+
+	KeyCameBack      Check = "a deleted key came back"
+	NotCompacted     Check = "a confirmed compaction did not hold"
+	TruncationUndone Check = "a confirmed truncation did not hold"
+	NoCompaction     Check = "nothing was compacted"
+
+	AbortedRead     Check = "an aborted read"
+	UndecidedRead   Check = "an undecided read"
+	Torn            Check = "a torn transaction"
+	LostTransaction Check = "a lost transaction"
+	WrongTotal      Check = "money was made or destroyed"
+	WrongOutcome    Check = "a wrong outcome"
+	FencedCommit    Check = "a replaced producer committed"
+	CopiedTwice     Check = "copied twice"
+	NotCopied       Check = "never copied"
+	StuckOffset     Check = "a stuck stable offset"
+	NoTransactions  Check = "too few transactions"
 )
 
 // Rules say what was asked of the cluster.
@@ -45,7 +63,15 @@ type Rules struct {
 	Topic  string
 	Groups []string
 	Queues []Queue
-	// MinAcknowledged is the fewest acknowledged writes to Topic that prove anything.
+	// Each of KafkaGroups reads all of KafkaTopic, through Kafka's protocol. That topic is never resized.
+	KafkaTopic  string
+	KafkaGroups []string
+	// CompactedTopic is the only one whose keys are overwritten, or that is truncated. It keeps tombstones for
+	// TombstoneRetention.
+	CompactedTopic     string
+	TombstoneRetention time.Duration
+	Transactions       TransactionRules
+	// MinAcknowledged is the fewest acknowledged writes to Topic, and to any KafkaTopic, that prove anything.
 	MinAcknowledged int
 }
 
@@ -62,7 +88,10 @@ type TopicRules struct {
 type Result struct {
 	Violations []Violation
 	// Excused counts by topic the acknowledged messages that were lost as its settings allow.
-	Excused map[string]int
+	Excused     map[string]int
+	Compactions Compactions
+	// Transactions has the counts of each teller and each group of copiers.
+	Transactions map[string]Transactions
 }
 
 // A Violation is a check that failed, with the first of its cases.
@@ -79,26 +108,31 @@ func Judge(events []history.Event, rules Rules) Result {
 	j := &judge{events: events, rules: rules, writes: make(map[history.ID]*history.Event), excused: make(map[string]int)}
 	j.events = j.withoutUntraceable()
 	j.diskFaults, j.final, j.restores = j.findDiskFaults(), j.findFinalStates(), j.findRestores()
-	for w := range j.all(history.Write) {
+	j.truncationCalls = slices.Collect(j.all(history.Truncate))
+	for w := range j.all(history.Write, history.Send) {
 		j.writes[w.ID] = w
 	}
 	j.readsWereWritten()
 	j.uniquePlaces()
 	j.nothingLost()
 	j.retention()
+	compactions := j.compaction()
+	transactions := j.transactions()
 	j.contiguousReads()
 	j.producerOrder()
 	j.gaps()
 	j.noOffsetReuse()
-	j.groupDelivery()
+	j.groupDelivery(rules.Topic, rules.Groups)
+	j.groupDelivery(rules.KafkaTopic, rules.KafkaGroups)
 	j.cursors()
+	j.kafkaCursors()
 	j.queuesAcrossRestores()
 	j.changes()
 	j.appendTimes()
 	j.copies()
 	j.progress()
 	j.enoughActivity()
-	return Result{j.violations, j.excused}
+	return Result{j.violations, j.excused, compactions, transactions}
 }
 
 type judge struct {
@@ -108,6 +142,8 @@ type judge struct {
 	diskFaults []diskFault
 	final      map[partition]finalState
 	restores   []restore
+	// truncationCalls has those of every outcome.
+	truncationCalls []*history.Event
 
 	violations []Violation
 	excused    map[string]int

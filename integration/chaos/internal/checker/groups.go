@@ -10,10 +10,10 @@ import (
 // groupDelivery checks that each group is given every message, and a producer's
 // messages of one key in order, whichever partitions resizing has put them in. A
 // group may repeat what it had not committed, so only first deliveries count.
-func (j *judge) groupDelivery() {
+func (j *judge) groupDelivery(topic string, groups []string) {
 	type stream struct{ producer, key string }
-	finished, mustDeliver := !j.stuck(), j.mustDeliver()
-	for _, group := range j.rules.Groups {
+	finished, mustDeliver := !j.stuck(), j.mustDeliver(topic)
+	for _, group := range groups {
 		given, last := make(map[history.ID]bool), make(map[stream]*history.Event)
 		for r := range j.all(history.Read) {
 			if r.Group != group || given[r.ID] {
@@ -47,16 +47,16 @@ func (j *judge) stuck() bool {
 // mustDeliver returns the writes and reads of messages that were stored when the groups and
 // queues were told to catch up. A write whose outcome is unknown may land after that,
 // but not if it lies before an acknowledged one or was read before the last of those.
-func (j *judge) mustDeliver() (mustDeliver []*history.Event) {
+func (j *judge) mustDeliver(topic string) (mustDeliver []*history.Event) {
 	var latest time.Duration
 	highest := make(map[partition]int64)
 	for w := range j.succeeded(history.Write) {
-		if p := partitionOf(w); w.Topic == j.rules.Topic {
+		if p := partitionOf(w); w.Topic == topic {
 			mustDeliver, latest, highest[p] = append(mustDeliver, w), w.End, max(highest[p], w.Offset)
 		}
 	}
 	for r := range j.all(history.Read) {
-		if r.Topic == j.rules.Topic && !j.acknowledged(r.ID) && (r.End < latest || r.Offset < highest[partitionOf(r)]) {
+		if r.Topic == topic && !j.acknowledged(r.ID) && (r.End < latest || r.Offset < highest[partitionOf(r)]) {
 			mustDeliver = append(mustDeliver, r)
 		}
 	}
@@ -91,12 +91,13 @@ type groupPartition struct {
 	partition partition
 }
 
-// terms lists the terms of each cursor, in the order that their members heard of them.
+// terms lists the terms of each cursor of Quire's own groups, in the order that their members heard of them.
 func (j *judge) terms() map[groupPartition][]*term {
 	all, current := make(map[groupPartition][]*term), make(map[stream]*term)
 	for i := range j.events {
 		e := &j.events[i]
 		switch s := streamOf(e); {
+		case j.byKafkaMember(e):
 		case e.Op == history.Gain:
 			c := groupPartition{e.Group, partitionOf(e)}
 			current[s] = &term{gain: e}

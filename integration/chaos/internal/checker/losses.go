@@ -73,6 +73,8 @@ func (j *judge) nothingLost() {
 			}
 			accountedFor[placeOf(e)] = true
 			switch {
+			case j.isCompacted(e) && !j.final[partitionOf(e)].lost(e.Offset): // The model of compaction judges it.
+			case j.isTransactional(e): // So does that of transactions.
 			case !j.final[partitionOf(e)].lost(e.Offset):
 				j.report(Lost, "%s is not there at the end, and no gap says so", describe(e))
 			case j.restoreTook(w, e):
@@ -113,7 +115,9 @@ func (j *judge) gaps() {
 	for g := range j.all(history.Gap) {
 		switch {
 		case g.Note == expired && j.rules.Topics[g.Topic].RetentionBytes > 0:
+		case g.Note == expired && j.truncationCovers(g):
 		case j.restoreExplains(g):
+		case g.Note == lost && j.isTransactional(g) && j.restoredBy(g.End): // The restore has lost an outcome.
 		case g.Note == lost && j.explainsDoubt(g.Topic, g.End):
 		default:
 			j.report(Gap, "%s was told at %.3fs that %v up to %d is %s, and nothing explains that", g.Actor, g.End.Seconds(), placeOf(g), g.Next, g.Note)

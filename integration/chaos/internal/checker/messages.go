@@ -12,7 +12,7 @@ import (
 func (j *judge) readsWereWritten() {
 	for r := range j.all(history.Read, history.Work, history.Letter) {
 		switch w := j.writes[r.ID]; {
-		case w == nil || w.Topic != r.Topic || w.Key != r.Key || w.Sum != r.Sum:
+		case w == nil || w.Topic != r.Topic || w.Key != r.Key || w.Sum != r.Sum || w.Tombstone != r.Tombstone:
 			j.report(Invented, "nobody wrote %s", describe(r))
 		case w.Outcome == history.Failed:
 			j.report(FailedWrite, "%s had failed with %q", describe(r), w.Error)
@@ -25,7 +25,7 @@ func (j *judge) readsWereWritten() {
 // before it had been acknowledged.
 func (j *judge) uniquePlaces() {
 	byPlace, byID := make(map[place]*history.Event), make(map[history.ID]*history.Event)
-	for _, op := range []history.Op{history.Write, history.Read, history.Work, history.Letter} {
+	for _, op := range []history.Op{history.Write, history.Send, history.Read, history.Work, history.Letter} {
 		for e := range j.succeeded(op) {
 			if first := byPlace[placeOf(e)]; first == nil {
 				byPlace[placeOf(e)] = e
@@ -63,8 +63,12 @@ func (j *judge) contiguousReads() {
 		}
 		switch want, begun := next[s]; {
 		case !begun && j.rules.Topics[e.Topic].RetentionBytes > 0:
+		case j.isTransactional(e) && e.Group != "": // A copier goes back after an abort, and is judged by its copies.
 		case e.Offset < want:
 			j.report(Reordered, "%s was given %v when it had reached %d", e.Actor, placeOf(e), want)
+		case j.isCompacted(e): // The model of compaction judges what was passed over.
+		case j.isTransactional(e): // So does that of transactions.
+		case j.byKafkaMember(e) && j.final[s.partition].onlyGaps(want, e.Offset):
 		case e.Offset > want:
 			j.report(Gap, "%s was taken from %d to %v without a word", e.Actor, want, placeOf(e))
 		}
@@ -77,7 +81,11 @@ const clockSlack = time.Minute
 
 // appendTimes checks that each message has a time from between its send and its read, since retention goes by that.
 func (j *judge) appendTimes() {
+	kafkaCopiers := j.rules.Transactions.KafkaCopiers
 	for r := range j.all(history.Read) {
+		if j.byKafkaMember(r) || r.Actor == history.KafkaReader || r.Group != "" && r.Group == kafkaCopiers {
+			continue // Kafka's protocol has only the producer's timestamp.
+		}
 		if w := j.writes[r.ID]; w != nil && (r.Stamped < w.Start-clockSlack || r.Stamped > r.End+clockSlack) {
 			j.report(WrongTime, "%s was sent at %.3fs, and has the time %v", describe(r), w.Start.Seconds(), r.Stamped)
 		}

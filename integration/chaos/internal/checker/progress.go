@@ -38,9 +38,21 @@ func (j *judge) progress() {
 
 // enoughActivity checks that the trial put the cluster to the test.
 func (j *judge) enoughActivity() {
+	j.enoughWrites(j.rules.Topic)
+	if j.rules.KafkaTopic != "" {
+		j.enoughWrites(j.rules.KafkaTopic)
+	}
+	for f := range j.all(history.Fault) {
+		if f.Outcome != history.Succeeded {
+			j.report(Unconfirmed, "%s %s at %.3fs: %s", f.Actor, f.Key, f.Start.Seconds(), f.Error)
+		}
+	}
+}
+
+func (j *judge) enoughWrites(topic string) {
 	var tried, acknowledged int
 	for w := range j.all(history.Write) {
-		if w.Topic != j.rules.Topic {
+		if w.Topic != topic {
 			continue
 		}
 		tried++
@@ -49,11 +61,6 @@ func (j *judge) enoughActivity() {
 		}
 	}
 	if want := max(j.rules.MinAcknowledged, tried/2); acknowledged < want {
-		j.report(TooFewWrites, "%d of %d, and at least %d are needed", acknowledged, tried, want)
-	}
-	for f := range j.all(history.Fault) {
-		if f.Outcome != history.Succeeded {
-			j.report(Unconfirmed, "%s %s at %.3fs: %s", f.Actor, f.Key, f.Start.Seconds(), f.Error)
-		}
+		j.report(TooFewWrites, "%d of %d to %s, and at least %d are needed", acknowledged, tried, topic, want)
 	}
 }

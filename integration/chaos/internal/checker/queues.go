@@ -18,6 +18,8 @@ type Queue struct {
 	Ordered     bool
 	Lease       time.Duration
 	MaxAttempts int
+	// Steered is set if an operator changes the queue and its jobs. steering.go then has its checks.
+	Steered bool
 }
 
 func (j *judge) queues() {
@@ -27,7 +29,7 @@ func (j *judge) queues() {
 		j.letters(q, all)
 		j.acks(q, all)
 		if q.Ordered {
-			j.keyOrder(q, all)
+			j.keyOrder(q, all, func(id history.ID) time.Duration { return all[id].openUntil() })
 		}
 	}
 }
@@ -39,7 +41,7 @@ func (j *judge) allFinished(q Queue, all jobs) {
 		return
 	}
 	seen := make(map[history.ID]bool)
-	for _, e := range j.mustDeliver() {
+	for _, e := range j.mustDeliver(j.rules.Topic) {
 		if b := all[e.ID]; !seen[e.ID] && b.letter == nil && b.openUntil() == never {
 			j.report(Unfinished, "queue %s dropped %s, of which handlers saw up to attempt %d", q.Name, describe(e), b.top)
 		}
@@ -114,7 +116,7 @@ func (j *judge) acks(q Queue, all jobs) {
 
 // keyOrder checks that no message begins while an earlier one of its key is open. Earlier
 // is by offset within a partition, and across resizes by what one producer had acknowledged.
-func (j *judge) keyOrder(q Queue, all jobs) {
+func (j *judge) keyOrder(q Queue, all jobs, openUntil func(history.ID) time.Duration) {
 	type orderKey struct {
 		key, producer string
 		partition     int
@@ -123,10 +125,10 @@ func (j *judge) keyOrder(q Queue, all jobs) {
 	latest := make(map[orderKey]*history.Event)
 	follow := func(l orderKey, e *history.Event) {
 		b, before := all[e.ID], latest[l]
-		if before != nil && len(b.runs) > 0 && b.runs[0].End < all[before.ID].openUntil() {
+		if before != nil && len(b.runs) > 0 && b.runs[0].End < openUntil(before.ID) {
 			j.report(KeyOvertaken, "for key %s, queue %s began %s before it was done with %s", e.Key, q.Name, describe(b.runs[0]), describe(before))
 		}
-		if before == nil || b.openUntil() > all[before.ID].openUntil() {
+		if before == nil || openUntil(e.ID) > openUntil(before.ID) {
 			latest[l] = e
 		}
 	}

@@ -61,10 +61,10 @@ func (j *judge) restoreTook(write, seen *history.Event) bool {
 	})
 }
 
-// restoreExplains reports whether a restore accounts for a gap: the jump in offsets, or what retention by size had
-// deleted since the backup.
+// restoreExplains reports whether a restore accounts for a gap: the jump in offsets, or what retention by size or a
+// truncation had deleted since the backup.
 func (j *judge) restoreExplains(g *history.Event) bool {
-	trimmed := g.Note == lost && j.rules.Topics[g.Topic].RetentionBytes > 0
+	trimmed := g.Note == lost && (j.rules.Topics[g.Topic].RetentionBytes > 0 || j.truncationCovers(g))
 	return j.restoredBy(g.End) && (g.Note == restored || trimmed)
 }
 
@@ -77,6 +77,10 @@ func (r finalState) cutByRestore() bool {
 // were then, so those messages are only checked for being finished again.
 func (j *judge) queuesAcrossRestores() {
 	for _, q := range j.rules.Queues {
+		if q.Steered {
+			j.steered(q)
+			continue
+		}
 		repeated := j.repeats(q)
 		rest := *j
 		rest.rules.Queues = []Queue{q}
@@ -127,7 +131,7 @@ func (j *judge) repeatsFinished(q Queue, repeated map[history.ID]bool) {
 	lasts := func(a *history.Event) bool {
 		return a.Note == history.Ack && a.Outcome != history.Failed && !j.undone(a, never)
 	}
-	for _, e := range j.mustDeliver() {
+	for _, e := range j.mustDeliver(j.rules.Topic) {
 		if b := all[e.ID]; repeated[e.ID] && !seen[e.ID] && b.letter == nil && !slices.ContainsFunc(b.answers, lasts) {
 			j.report(Unfinished, "queue %s did not finish %s after the restore", q.Name, describe(e))
 		}

@@ -160,8 +160,11 @@ func (c *Cluster) Name() string { return c.name }
 func (c *Cluster) Close() error {
 	ctx := context.Background()
 	ids, err := docker(ctx, "ps", "--all", "--quiet", "--filter", "label="+label+"="+c.name)
-	if ids != "" {
-		_, err = docker(ctx, append([]string{"rm", "--force"}, strings.Fields(ids)...)...)
+	// One command would remove them all at once. Docker 20.10 may then miscount the network's endpoints, and refuse for
+	// good to remove it.
+	for id := range strings.FieldsSeq(ids) {
+		_, failure := docker(ctx, "rm", "--force", id)
+		err = errors.Join(err, failure)
 	}
 	for _, undo := range slices.Backward(c.undo) {
 		err = errors.Join(err, undo(ctx))

@@ -24,6 +24,8 @@ const (
 	Write Op = "write"
 	// Warning is a producer being told that acknowledged messages may have been lost.
 	Warning Op = "warning"
+	// Open is the making of a plain reader, which finds its start some time after Start.
+	Open Op = "open"
 	// Read is a message handed to a reader or a group's member.
 	Read Op = "read"
 	// Gap is a report that Offset up to Next holds nothing, for the reason in Note.
@@ -48,12 +50,51 @@ const (
 	Letter Op = "letter"
 )
 
+// What clients do in the transaction that an event's Transaction names.
+const (
+	// Send is a message of the transaction, with its place if it was stored.
+	Send Op = "send"
+	// Fence is another producer taking the transactional id, while the transaction is open.
+	Fence Op = "fence"
+	// End is the producer's decision, in Note, which it acted on no sooner than Start. It succeeded if the transaction
+	// committed.
+	End Op = "end"
+	// Resolve asks how a transaction ended whose outcome was unknown. It succeeded if that committed.
+	Resolve Op = "resolve"
+	// Forgotten is a producer being told that the cluster no longer knows the transaction.
+	Forgotten Op = "forgotten"
+)
+
+// A producer's decisions. One that abandons a transaction goes away without a word.
+const (
+	TryCommit = "commit"
+	Abort     = "abort"
+	Abandon   = "abandon"
+)
+
 // What the operator does.
 const (
 	// Change is the admin call in Actor, which gives the object in Key the state in Note.
 	Change Op = "change"
 	// State says that the object in Key had the state in Note, at some moment between Start and End.
 	State Op = "state"
+	// Steer is the call in Note on a queue or, with Partition and Offset, on one of its jobs.
+	Steer Op = "steer"
+	// Compact is a call that compacts all that Topic held at Start.
+	Compact Op = "compact"
+	// Truncate is a call that drops the messages of Topic below Offset.
+	Truncate Op = "truncate"
+)
+
+// The calls that steer a queue.
+const (
+	Alter      = "alter"
+	Pause      = "pause"
+	Resume     = "resume"
+	Purge      = "purge"
+	RetryJob   = "retry"
+	DiscardJob = "discard"
+	RedriveJob = "redrive"
 )
 
 // DeadSuffix follows a queue's name in that of its dead-letter topic.
@@ -65,6 +106,8 @@ const (
 	Fail     = "fail"
 	Reject   = "reject"
 	HandBack = "hand back"
+	// Postpone fails the attempt, and asks for a retry long after the trial.
+	Postpone = "postpone"
 )
 
 // What the trial does.
@@ -103,6 +146,9 @@ const (
 // FinalReader is the actor that reads each topic through once the writes have ended.
 const FinalReader = "final"
 
+// KafkaReader is the actor that follows the topics of transactions through Kafka's protocol, in no group.
+const KafkaReader = "kafka-reader"
+
 // An ID names a message by its producer, and how many that had sent before it.
 type ID struct {
 	Producer string `json:"producer"`
@@ -131,8 +177,15 @@ type Event struct {
 	// Sum is that of a message's value and own headers, and Size that of its value.
 	Sum  uint32 `json:"sum,omitempty"`
 	Size int    `json:"size,omitempty"`
+	// Tombstone says that the value is nil.
+	Tombstone bool `json:"tombstone,omitempty"`
 	// Stamped is the append time of a message that was read.
 	Stamped time.Duration `json:"stamped_ns,omitempty"`
+
+	Transaction string `json:"transaction,omitempty"`
+	// Amount is what a message adds to its partition's balance, and Origin the message that it is a copy of.
+	Amount int `json:"amount,omitempty"`
+	Origin ID  `json:"origin,omitzero"`
 
 	// Bookies names those among a fault's nodes. It struck between Start and Confirmed.
 	Bookies   []string      `json:"bookies,omitempty"`

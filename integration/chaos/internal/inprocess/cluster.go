@@ -52,7 +52,7 @@ func Start(t *testing.T, seed uint64) *Cluster {
 	c.cluster = testcluster.Start(t, testcluster.Config{
 		Metastores: 3, Bookies: 3 + int(seed%2), Brokers: 2, Seed: seed << 8,
 		Metastore: metastore.Config{RepairGrace: time.Second},
-		Bookie:    bookie.Config{SegmentSize: 1 << 20, ScrubInterval: time.Second},
+		Bookie:    bookie.Config{SegmentSize: 1 << 20, ScrubInterval: time.Second, EraseInterval: time.Second},
 		Broker:    broker.Config{LedgerSize: 128 << 10, LedgerAge: time.Second},
 		Log: func(node string) io.Writer {
 			if c.logs[node] == nil {

@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -32,7 +33,16 @@ func TestMain(m *testing.M) {
 	// A trial's clients keep their pace whatever they get, and need about a third of a core. With more trials than
 	// the cores can serve, every call outlasts its timeout.
 	testkit.SetParallel(2*runtime.GOMAXPROCS(0), runtime.GOMAXPROCS(0))
-	goleak.VerifyTestMain(m)
+	// sarama's metrics have one goroutine, which lasts as long as the process.
+	goleak.VerifyTestMain(m, goleak.IgnoreAnyFunction("github.com/rcrowley/go-metrics.(*meterArbiter).tick"))
+}
+
+// slowdown keeps the producers from outrunning the queues under the race detector.
+func slowdown() int {
+	if testkit.Race() {
+		return 4
+	}
+	return 1
 }
 
 type plan struct {
@@ -58,8 +68,14 @@ func quickSet() []plan {
 	}
 }
 
+// shortSeeds are the trials of the quick set that "make test" has time for. "make test-race" runs them all.
+var shortSeeds = []uint64{3, 4, 6, 13}
+
 func plans(t *testing.T) (list []plan) {
 	t.Helper()
+	if *seeds == "" && testing.Short() {
+		return slices.DeleteFunc(quickSet(), func(p plan) bool { return !slices.Contains(shortSeeds, p.seed) })
+	}
 	if *seeds == "" {
 		return quickSet()
 	}
@@ -89,9 +105,9 @@ func TestTrials(t *testing.T) {
 			}
 			verdict, err := trial.Run(t.Context(), cluster, trial.Options{
 				Seed: p.seed, Duration: *duration, Kinds: kinds, EachKind: p.each,
-				Hold: 1400 * time.Millisecond, Patience: *patience,
+				Hold: 1400 * time.Millisecond, Patience: *patience, Slowdown: slowdown(),
 				Dir: directory(t, p.seed),
-				Command: fmt.Sprintf("go test ./integration/chaos/internal/inprocess -count=1 -v -seeds %d -faults %s -each=%t -duration %v",
+				Command: fmt.Sprintf("go -C integration/chaos test ./internal/inprocess -count=1 -v -seeds %d -faults %s -each=%t -duration %v",
 					p.seed, p.faults, p.each, *duration),
 				Progress: func(line string) { t.Log(line) },
 			})

@@ -37,6 +37,8 @@ type Options struct {
 	// Patience bounds each wait for what a sound cluster does unaided, such as a
 	// repair. The default is 90 seconds.
 	Patience time.Duration
+	// Slowdown, if it is over 1, divides the producers' rates.
+	Slowdown int
 
 	// Dir is made, and gets verdict.txt, history.jsonl, report.html, repeat.sh and logs/.
 	Dir string
@@ -77,7 +79,7 @@ func Run(ctx context.Context, cluster nemesis.Cluster, opts Options) (Verdict, e
 func drive(ctx context.Context, cluster nemesis.Cluster, opts Options, log *history.Recorder) (scheduleErr, err error) {
 	auditor := audit.New(cluster, log)
 	defer auditor.Close()
-	operator, err := admin.New(cluster, log)
+	operator, err := admin.New(cluster, log, opts.Seed)
 	if err != nil {
 		return nil, err
 	}
@@ -98,7 +100,7 @@ func drive(ctx context.Context, cluster nemesis.Cluster, opts Options, log *hist
 		return nil, err
 	}
 	load, err := workload.Start(ctx, workload.Config{
-		Client: cluster.ClientConfig(), Seed: opts.Seed, Pace: opts.Hold, Patience: opts.Patience,
+		Client: cluster.ClientConfig(), Seed: opts.Seed, Pace: opts.Hold, Patience: opts.Patience, Slowdown: opts.Slowdown,
 	}, log)
 	if err != nil {
 		return nil, err

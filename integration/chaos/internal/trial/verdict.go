@@ -2,6 +2,7 @@ package trial
 
 import (
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -48,6 +49,7 @@ func (v *Verdict) judge(events []history.Event, opts Options, scheduleErr error)
 		v.Notes = append(v.Notes,
 			"Nothing was duplicated, reordered, invented or lost without cause; no cursor went back; all copies are whole; every client resumed.",
 			"The queues acked or dead-lettered every message, kept each confirmed ack, and kept ordered keys in order.",
+			"Each transfer was read whole or not at all, as its producer was told, and each group copied it once.",
 			"Failed and unknown writes are expected under faults. No failed one was stored, and no unknown one twice.")
 	}
 	var losses []string
@@ -57,6 +59,29 @@ func (v *Verdict) judge(events []history.Event, opts Options, scheduleErr error)
 		}
 	}
 	v.Notes = append(v.Notes, "Acknowledged messages lost as their topic allows, in reported gaps: "+strings.Join(losses, ", ")+".")
+	c := result.Compactions
+	v.Notes = append(v.Notes, fmt.Sprintf(
+		"Confirmed on %s: %d compactions, %d of them during the faults, and %d truncations. Found removed: %d superseded messages and %d expired tombstones.",
+		workload.CompactedTopic, c.Confirmed, c.DuringFaults, c.Truncations, c.Superseded, c.Expired))
+	for _, owner := range slices.Sorted(maps.Keys(result.Transactions)) {
+		t := result.Transactions[owner]
+		v.Notes = append(v.Notes, fmt.Sprintf(
+			"Transactions of %s: %d committed and %d did not, %d of them found out by resolving; %d stayed unknown.",
+			owner, t.Committed, t.Aborted, t.Resolved, t.Unknown))
+	}
+	steered := make(map[string]int)
+	for _, e := range events {
+		if e.Op == history.Steer && e.Outcome == history.Succeeded {
+			steered[e.Note]++
+		}
+	}
+	v.Notes = append(v.Notes, "Confirmed changes to the steered queue and its jobs: "+strings.Trim(fmt.Sprint(steered)[3:], "[]")+".")
+	for _, library := range workload.KafkaGroups() {
+		own := slices.DeleteFunc(slices.Clone(events), func(e history.Event) bool { return e.Actor != library && e.Group != library })
+		writes, ops := count(own)
+		v.Notes = append(v.Notes, fmt.Sprintf("Of the operations, %s had %d writes that succeeded and %d unknown, %d reads and %d commits.",
+			library, writes[history.Succeeded], writes[history.Unknown], ops[history.Read], ops[history.Commit]))
+	}
 }
 
 func rules(opts Options) checker.Rules {
@@ -66,11 +91,19 @@ func rules(opts Options) checker.Rules {
 	}
 	var queues []checker.Queue
 	for _, q := range workload.Queues() {
-		queues = append(queues, checker.Queue{Name: q.Name, Ordered: q.Ordered, Lease: q.Lease, MaxAttempts: q.MaxAttempts})
+		queues = append(queues, checker.Queue{
+			Name: q.Name, Ordered: q.Ordered, Lease: q.Lease, MaxAttempts: q.MaxAttempts, Steered: q.Name == workload.SteeredQueue,
+		})
 	}
 	return checker.Rules{
 		Topics: topics, Topic: workload.Topic, Groups: workload.Groups(), Queues: queues,
-		MinAcknowledged: int(minWriteRate * opts.Duration.Seconds()),
+		KafkaTopic: workload.KafkaTopic, KafkaGroups: workload.KafkaGroups(),
+		CompactedTopic: workload.CompactedTopic, TombstoneRetention: workload.TombstoneRetention,
+		Transactions: checker.TransactionRules{
+			Tellers: workload.Tellers(), AccountTopics: workload.AccountTopics(),
+			Copiers: workload.Copiers, KafkaCopiers: workload.KafkaCopiers, CopyTopic: workload.CopyTopic,
+		},
+		MinAcknowledged: int(minWriteRate*opts.Duration.Seconds()) / max(opts.Slowdown, 1),
 	}
 }
 
@@ -92,16 +125,24 @@ func logNotes(began time.Time, events []history.Event) []string {
 	}
 }
 
-func summarise(seed uint64, events []history.Event) string {
-	writes, ops := make(map[history.Outcome]int), make(map[history.Op]int)
-	var end time.Duration
+// count counts the writes by their outcomes, and the other operations that succeeded.
+func count(events []history.Event) (writes map[history.Outcome]int, ops map[history.Op]int) {
+	writes, ops = make(map[history.Outcome]int), make(map[history.Op]int)
 	for _, e := range events {
-		end = e.End
 		if e.Op == history.Write {
 			writes[e.Outcome]++
 		} else if e.Outcome == history.Succeeded {
 			ops[e.Op]++
 		}
+	}
+	return writes, ops
+}
+
+func summarise(seed uint64, events []history.Event) string {
+	writes, ops := count(events)
+	var end time.Duration
+	if len(events) > 0 {
+		end = events[len(events)-1].End
 	}
 	return fmt.Sprintf("seed %d, %v, %d faults; writes: %d succeeded, %d failed, %d unknown; %d reads, %d commits, %d jobs, %d ledgers audited",
 		seed, end.Round(100*time.Millisecond), ops[history.Fault], writes[history.Succeeded], writes[history.Failed], writes[history.Unknown],

@@ -20,19 +20,26 @@ const (
 
 // runMembers keeps one member after another in a group.
 func (w *Workload) runMembers(ctx context.Context, group string, slot int, random *rand.Rand) {
+	run := w.runMember
+	switch group {
+	case franzGo, saramaGo:
+		run = w.runKafkaMember
+	case Copiers:
+		run = w.runCopier
+	case KafkaCopiers:
+		run = w.runKafkaCopier
+	}
 	for generation := 0; ctx.Err() == nil; generation++ {
-		m := &member{
-			readRecorder: readRecorder{log: w.log, actor: fmt.Sprintf("%s-%d.%d", group, slot, generation), group: group},
-			marked:       make(map[int]int64),
-		}
+		r := readRecorder{log: w.log, actor: fmt.Sprintf("%s-%d.%d", group, slot, generation), group: group}
 		stay := w.cfg.Pace/2 + time.Duration(random.Int64N(int64(2*w.cfg.Pace)))
-		w.runMember(ctx, m, stay, random.IntN(4) == 0)
+		run(ctx, r, stay, random.IntN(4) == 0)
 		backoff.Sleep(ctx, time.Duration(random.Int64N(int64(w.cfg.Pace/4))))
 	}
 }
 
 // runMember has a member join, read for a while, and then leave or vanish.
-func (w *Workload) runMember(ctx context.Context, m *member, stay time.Duration, vanish bool) {
+func (w *Workload) runMember(ctx context.Context, r readRecorder, stay time.Duration, vanish bool) {
+	m := &member{readRecorder: r, marked: make(map[int]int64)}
 	join := m.event(history.Join)
 	c, err := w.newClient(memberTimeout)
 	if err == nil {
@@ -44,14 +51,8 @@ func (w *Workload) runMember(ctx context.Context, m *member, stay time.Duration,
 		return
 	}
 
-	ctx, cancel := context.WithCancel(ctx)
+	ctx, cancel := w.staying(ctx, stay)
 	defer cancel()
-	timer := time.AfterFunc(stay, func() {
-		if w.duringFaults.Err() == nil {
-			cancel()
-		}
-	})
-	defer timer.Stop()
 	m.consume(ctx)
 
 	leave := m.event(history.Leave)
@@ -60,6 +61,20 @@ func (w *Workload) runMember(ctx context.Context, m *member, stay time.Duration,
 		c.Close()
 	}
 	w.log.Record(leave, m.consumer.Close())
+}
+
+// staying returns a context that ends after a time, unless the faults have ended by then.
+func (w *Workload) staying(ctx context.Context, stay time.Duration) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancel(ctx)
+	timer := time.AfterFunc(stay, func() {
+		if w.duringFaults.Err() == nil {
+			cancel()
+		}
+	})
+	return ctx, func() {
+		timer.Stop()
+		cancel()
+	}
 }
 
 // A member is one consumer, and belongs to one goroutine.

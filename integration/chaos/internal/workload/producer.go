@@ -18,6 +18,9 @@ import (
 // keys bounds how many jobs the ordered queue has out, and so how soon it drains.
 const keys = 48
 
+// One message in hotShare has the same key, whose backlog is thus the longest after any stall.
+const hotShare = 30
+
 // A producerSpec is how one producer behaves.
 type producerSpec struct {
 	name, topic string
@@ -53,13 +56,24 @@ func producerSpecs(patience time.Duration) []producerSpec {
 		{name: "buffered-single", topic: bufferedSingle, timeout: patience, interval: 35 * time.Millisecond, burst: 1, padding: 400},
 		{name: "synced-single", topic: syncedSingle, timeout: patience, interval: 110 * time.Millisecond, burst: 2, padding: 400},
 		{name: "buffered-triple", topic: bufferedTriple, timeout: patience, interval: 55 * time.Millisecond, burst: 1, padding: 400},
+		{name: "overwriting", topic: CompactedTopic, timeout: 300 * time.Millisecond, interval: 80 * time.Millisecond, burst: 2, padding: 50},
+		{name: "beside-kafka", topic: KafkaTopic, timeout: patience, interval: 130 * time.Millisecond, burst: 1, padding: 200},
+		{name: franzGo, topic: KafkaTopic, interval: 50 * time.Millisecond, burst: 3, padding: 200},
+		{name: saramaGo, topic: KafkaTopic, interval: 65 * time.Millisecond, burst: 3, padding: 200},
 	}
+}
+
+// A sender is Quire's producer, or a Kafka library's in that shape. An error that is not client.ErrNotStored leaves
+// the outcome unknown, and a Kafka library's never is: an earlier attempt may have been stored.
+type sender interface {
+	SendAsync(ctx context.Context, m client.Message, done func(client.Receipt, error)) error
+	Close(ctx context.Context) error
 }
 
 type producer struct {
 	producerSpec
 	log      *history.Recorder
-	producer *client.Producer
+	sender   sender
 	random   *rand.Rand
 	patience time.Duration
 	sent     int
@@ -68,15 +82,25 @@ type producer struct {
 }
 
 func (w *Workload) newProducer(ctx context.Context, spec producerSpec) (*producer, error) {
+	p := &producer{producerSpec: spec, log: w.log, random: w.random(spec.name), patience: w.cfg.Patience}
+	return p, history.Retry(ctx, w.cfg.Patience, func(ctx context.Context) (err error) {
+		p.sender, err = w.newSender(ctx, spec)
+		return err
+	})
+}
+
+func (w *Workload) newSender(ctx context.Context, spec producerSpec) (sender, error) {
+	switch spec.name {
+	case franzGo:
+		return w.newFranzSender(spec)
+	case saramaGo:
+		return w.newSaramaSender(spec)
+	}
 	c, err := w.connect(spec.timeout)
 	if err != nil {
 		return nil, err
 	}
-	p := &producer{producerSpec: spec, log: w.log, random: w.random(spec.name), patience: w.cfg.Patience}
-	return p, history.Retry(ctx, w.cfg.Patience, func(ctx context.Context) (err error) {
-		p.producer, err = c.NewProducer(ctx, spec.topic, spec.config)
-		return err
-	})
+	return c.NewProducer(ctx, spec.topic, spec.config)
 }
 
 // run sends until ctx ends, and returns once every write has its outcome.
@@ -85,8 +109,8 @@ func (p *producer) run(ctx context.Context) {
 	defer ticker.Stop()
 	for ctx.Err() == nil {
 		for range p.burst {
-			m, done := p.nextMessage(fmt.Sprint("key", p.random.IntN(keys)))
-			if err := p.producer.SendAsync(ctx, m, done); err != nil {
+			m, done := p.nextMessage(fmt.Sprint("key", p.nextKey()))
+			if err := p.sender.SendAsync(ctx, m, done); err != nil {
 				done(client.Receipt{Offset: -1}, err)
 			}
 		}
@@ -98,9 +122,20 @@ func (p *producer) run(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), p.patience)
 	defer cancel()
 	// Any other error only repeats what a callback was told.
-	if err := p.producer.Close(ctx); errors.Is(err, client.ErrLost) {
+	if err := p.sender.Close(ctx); errors.Is(err, client.ErrLost) {
 		p.log.Record(history.Event{Op: history.Warning, Start: p.log.Now(), Actor: p.name, Topic: p.topic, Note: err.Error()}, nil)
 	}
+}
+
+func (p *producer) nextKey() int {
+	if p.topic == CompactedTopic {
+		return p.nextCompactedKey()
+	}
+	key := p.random.IntN(keys)
+	if p.random.IntN(hotShare) == 0 {
+		return 0
+	}
+	return key
 }
 
 // nextMessage returns the next message, and what records its outcome.
@@ -116,7 +151,13 @@ func (p *producer) nextMessage(key string) (client.Message, func(client.Receipt,
 	if p.unkeyed {
 		m.Key, key = nil, ""
 	}
-	e := history.Event{Op: history.Write, Start: p.log.Now(), Actor: p.name, Topic: p.topic, ID: id, Key: key, Sum: digest(m)}
+	if p.topic == CompactedTopic && p.random.IntN(tombstoneShare) == 0 {
+		m.Value, m.Headers = nil, append(m.Headers, client.Header{Key: idHeader, Value: value})
+	}
+	e := history.Event{
+		Op: history.Write, Start: p.log.Now(), Actor: p.name, Topic: p.topic,
+		ID: id, Key: key, Sum: digest(m), Tombstone: m.Value == nil,
+	}
 	return m, func(r client.Receipt, err error) {
 		e.Partition, e.Offset = r.Partition, r.Offset
 		if errors.Is(err, client.ErrNotStored) {
@@ -129,11 +170,11 @@ func (p *producer) nextMessage(key string) (client.Message, func(client.Receipt,
 	}
 }
 
-// newProbe returns what writes a message to each partition of Topic.
-func (w *Workload) newProbe() func(context.Context) error {
-	p := &producer{producerSpec: producerSpec{name: "probe", topic: Topic}, log: w.log, random: w.random("probe")}
+// newProbe returns what writes a message to each partition of a topic.
+func (w *Workload) newProbe(topic string) func(context.Context) error {
+	p := &producer{producerSpec: producerSpec{name: "probe-" + topic, topic: topic}, log: w.log, random: w.random("probe")}
 	return func(ctx context.Context) error {
-		sender, err := w.admin.NewProducer(ctx, Topic, client.ProducerConfig{})
+		sender, err := w.admin.NewProducer(ctx, topic, client.ProducerConfig{})
 		if err != nil {
 			return err
 		}

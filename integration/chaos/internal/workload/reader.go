@@ -60,6 +60,12 @@ func (w readRecorder) observe(ctx context.Context, m client.Message, err error) 
 func withMessage(e history.Event, m client.Message) history.Event {
 	e.Topic, e.Partition, e.Offset = m.Topic, m.Partition, m.Offset
 	e.ID, e.Key, e.Sum, e.Size = identify(m.Value), string(m.Key), digest(m), len(m.Value)
+	e.Tombstone, e.Amount = m.Value == nil, amountOf(m)
+	for _, h := range m.Headers {
+		if h.Key == idHeader {
+			e.ID = identify(h.Value)
+		}
+	}
 	return e
 }
 
@@ -74,20 +80,28 @@ func identify(value []byte) history.ID {
 	return history.ID{Producer: string(producer), Sequence: sequence}
 }
 
+// liveReader is the actor that follows each topic throughout.
+const liveReader = "reader"
+
 // A plainReader reads one topic outside any group.
 type plainReader struct {
 	readRecorder
 	reader *client.Reader
 	// passed counts the offsets that it has read or been told are gaps.
 	passed atomic.Int64
+	// pastFirst is the offset after its first message, or 0. It belongs to the goroutine that calls run.
+	pastFirst int64
 }
 
 func (w *Workload) newPlainReader(ctx context.Context, actor string, cfg client.ReaderConfig) (*plainReader, error) {
+	recorder := readRecorder{log: w.log, actor: actor, topic: cfg.Topics[0]}
+	e := recorder.event(history.Open)
 	reader, err := w.admin.NewReader(ctx, cfg)
+	w.log.Record(e, err)
 	if err != nil {
 		return nil, err
 	}
-	return &plainReader{readRecorder: readRecorder{log: w.log, actor: actor, topic: cfg.Topics[0]}, reader: reader}, nil
+	return &plainReader{readRecorder: recorder, reader: reader}, nil
 }
 
 // run returns nil at the end that UntilEnd set.
@@ -95,6 +109,9 @@ func (f *plainReader) run(ctx context.Context) error {
 	defer f.reader.Close()
 	for {
 		m, err := f.reader.Next(ctx)
+		if err == nil && f.pastFirst == 0 {
+			f.pastFirst = m.Offset + 1
+		}
 		passed, err := f.observe(ctx, m, err)
 		if errors.Is(err, io.EOF) {
 			return nil

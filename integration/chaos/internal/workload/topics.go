@@ -12,8 +12,11 @@ import (
 	"github.com/quire-mq/quire/integration/chaos/internal/history"
 )
 
-// Topic has the default settings, and is the one that groups and queues read.
+// Topic has the default settings, and is the one that Quire's own groups and queues read.
 const Topic = "orders"
+
+// KafkaTopic has the default settings, and is the one that Kafka's clients use. It is never resized.
+const KafkaTopic = "events"
 
 const (
 	churnTopic = "churn"
@@ -38,11 +41,16 @@ func Topics() []client.Topic {
 	buffered := client.TopicSettings{Durability: client.DurabilityBuffered, SyncInterval: syncInterval}
 	topics := []client.Topic{
 		topic(Topic, 3, client.TopicSettings{Partitions: 3}),
+		topic(KafkaTopic, 3, client.TopicSettings{Partitions: 3}),
 		topic(churnTopic, 3, client.TopicSettings{RetentionBytes: 256 << 10}),
 		topic(dailyTopic, 3, client.TopicSettings{Partitions: 2, Retention: 24 * time.Hour}),
 		topic(bufferedSingle, 1, buffered),
 		topic(syncedSingle, 1, client.TopicSettings{}),
 		topic(bufferedTriple, 3, buffered),
+		topic(CompactedTopic, 3, client.TopicSettings{Compact: true, CompactInterval: time.Second, TombstoneRetention: TombstoneRetention}),
+		topic(checkingTopic, 3, client.TopicSettings{Partitions: 2}),
+		topic(savingsTopic, 3, client.TopicSettings{Compact: true, CompactInterval: time.Second}),
+		topic(CopyTopic, 3, client.TopicSettings{}),
 	}
 	for _, q := range Queues() {
 		topics = append(topics, topic(q.DeadLetter, 3, client.TopicSettings{}))
@@ -68,7 +76,9 @@ func Queues() []client.Queue {
 			Backoff: 2 * time.Millisecond, MaxBackoff: 10 * time.Millisecond, DeadLetter: name + deadSuffix,
 		}}
 	}
-	return []client.Queue{queue("ordered", true), queue("unordered", false)}
+	steered := queue(SteeredQueue, true)
+	steered.JobTimeout = time.Second
+	return []client.Queue{queue("ordered", true), queue("unordered", false), steered}
 }
 
 // awaitDrained waits until the queues are empty. A long trial may leave a backlog that takes
@@ -88,8 +98,13 @@ func (w *Workload) awaitDrained(ctx context.Context) {
 	}
 }
 
-// unfinished counts the queues' jobs, or is 0 if it cannot. It has an error unless the queues are empty and well.
+// unfinished frees the steered queue, and counts the queues' jobs, or is 0 if it cannot. It has an error unless the
+// queues are empty and well.
 func (w *Workload) unfinished(ctx context.Context) (jobs int64, undrained error) {
+	steerer := Steerer{Client: w.admin, Log: w.log}
+	if err := steerer.free(ctx); err != nil {
+		return 0, err
+	}
 	for _, q := range Queues() {
 		d, err := w.admin.DescribeQueue(ctx, q.Name)
 		if err != nil {

@@ -105,10 +105,10 @@ func (k *worker) event(op history.Op, job client.Job) history.Event {
 	return e
 }
 
-func (k *worker) handle(_ context.Context, job client.Job) error {
+func (k *worker) handle(ctx context.Context, job client.Job) error {
 	e := k.event(history.Work, job)
 	k.log.Record(e, nil)
-	result := k.script.perform(e.ID, job.Attempt)
+	result := k.script.perform(ctx, e.ID, job.Attempt)
 	a := answer{e.ID, job.Attempt, verdictOf(result)}
 	k.mu.Lock()
 	defer k.mu.Unlock()
@@ -130,6 +130,9 @@ func (k *worker) settled(job client.Job, result, err error) {
 	k.log.Record(e, err)
 }
 
+// massFailure is how many of a producer's messages in a row all fail, now and then.
+const massFailure = 64
+
 // A script says what the handlers of a queue do with each message.
 type script struct {
 	queue        string
@@ -141,9 +144,17 @@ type script struct {
 
 // perform gives a handler's result. An error's text is its verdict, which a dead
 // letter then has for its reason.
-func (s *script) perform(id history.ID, attempt int) error {
+func (s *script) perform(ctx context.Context, id history.ID, attempt int) error {
 	actor := uint64(checksum([]byte(s.queue + id.Producer)))
+	steered := s.queue == SteeredQueue && s.duringFaults.Err() == nil
 	switch draw := rand.New(rand.NewPCG(s.seed, actor<<32|uint64(id.Sequence))).IntN(100); {
+	case attempt == 1 && id.Sequence/massFailure%8 == 1:
+		return errors.New(history.Fail)
+	case steered && draw >= 96 && attempt <= 1+draw%2:
+		return client.RetryAfter(postponement, errors.New(history.Postpone))
+	case steered && draw == 95 && attempt == 1 && id.Sequence%4 == 0:
+		<-ctx.Done() // It hangs until its timeout.
+		return errors.New(history.Fail)
 	case draw == 0, draw < maxAttempts && attempt <= draw:
 		return errors.New(history.Fail)
 	case draw < maxAttempts:
@@ -166,6 +177,8 @@ func verdictOf(result error) string {
 		return history.Ack
 	case errors.Is(result, client.ErrUntried):
 		return history.HandBack
+	case errors.Is(result, client.ErrJobTimedOut):
+		return history.Fail
 	}
 	return result.Error()
 }

@@ -1,63 +1,121 @@
 package dispatch
 
 import (
-	"cmp"
+	"maps"
 	"slices"
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 )
 
-// maxCommandSpans keeps a command well inside a frame. The limit is on spans and not on changes: only one command is in
-// flight at a time, so a limit on changes would cap a queue's rate.
-const maxCommandSpans = 8192
+// maxCommandChanges keeps a command well inside a frame. Changes to neighbouring offsets merge into one, so a command
+// can carry far more messages than this. That matters because only one command is in flight at a time.
+const maxCommandChanges = 8192
 
 // changes holds, in order, what the metastore has yet to be sent.
 type changes struct {
 	list []change
 	// taken counts the changes that have gone into commands.
 	taken int64
-	// gapOffsets counts the offsets in list that are done because they were in gaps.
-	gapOffsets int64
+	// depth counts the calls of together that are under way. begun is set once the outermost has made a change.
+	depth int
+	begun bool
 	// lettersChecked is the highest Dispatcher.lettersChecked that has gone into a command. Every command repeats it,
 	// because a metastore at cluster format 1 drops the field.
 	lettersChecked int64
 }
 
-// A change is one of these:
-//   - With a message, that message has changed.
-//   - With only a source, its offsets from first up to limit are done without ever having been open.
-//   - With neither, the dead-letter topic is checked up to limit. A limit of 0 only forces a command.
+type changeKind uint8
+
+const (
+	// A spanChange lays its span over its partition's cursor.
+	spanChange changeKind = iota
+	// A skipChange counts offsets that were in gaps. One that counts none only forces a command.
+	skipChange
+	// A discardChange says that the discarded message at its span's first offset has been dropped.
+	discardChange
+	// A lettersChange says that the dead-letter topic is checked up to its span's limit.
+	lettersChange
+)
+
 type change struct {
-	source       *source
-	message      *message
-	first, limit int64
+	kind changeKind
+	// joined is set if the change must be in the same command as the one before it.
+	joined    bool
+	partition int32
+	span      meta.Span
+	// settled is the settlement that led to the span, if one did.
+	settled appliedSettlement
+	skipped int64
 }
 
-func (c *changes) addMessage(m *message) {
-	if !m.dirty {
-		m.dirty = true
-		c.list = append(c.list, change{m.source, m, m.offset, m.offset + 1})
-	}
-}
-
-// addSkipped records that some offsets are done without having been open. If the last change skips the offsets just
-// before them, it is extended.
-func (c *changes) addSkipped(s *source, first, limit int64) {
-	if len(c.list) > 0 {
-		if last := &c.list[len(c.list)-1]; last.source == s && last.message == nil && last.limit == first {
-			last.limit = limit
+// add appends a change, or extends the last one if the new one continues it.
+func (c *changes) add(next change) {
+	next.joined, c.begun = c.begun, c.depth > 0
+	if len(c.list) > 0 && next.kind == spanChange {
+		last := &c.list[len(c.list)-1]
+		alike := last.kind == spanChange && last.partition == next.partition && last.settled == next.settled
+		if alike && next.span.Continues(&last.span) {
+			last.span.Limit = next.span.Limit
 			return
 		}
 	}
-	c.list = append(c.list, change{s, nil, first, limit})
+	c.list = append(c.list, next)
 }
 
-// ForceCommand makes the present Sequence need a new command, even if nothing has changed. The metastore's acceptance
-// of that command shows that the coordinator has not been deposed.
+func (c *changes) addDone(s *source, first, limit int64) {
+	c.add(change{partition: s.partition, span: meta.Span{First: first, Limit: limit, State: meta.Done}})
+}
+
+// together has the metastore record all of the changes that a function makes, or none.
+func (c *changes) together(makeChanges func()) {
+	c.depth++
+	makeChanges()
+	c.depth--
+	c.begun = c.begun && c.depth > 0
+}
+
+// record adds a change that gives a message's present state.
+func (d *Dispatcher) record(m *message) {
+	d.changes.add(change{partition: m.source.partition, span: d.spanOf(m), settled: m.settled})
+	m.settled = appliedSettlement{}
+}
+
+// spanOf returns the span that the metastore is to store for a message.
+func (d *Dispatcher) spanOf(m *message) meta.Span {
+	span := meta.Span{First: m.offset, Limit: m.offset + 1, State: meta.Done}
+	if m.state == done {
+		return span
+	}
+	span.Failures, span.Reason, span.Alone, span.Discarded = m.failures, m.reason, m.alone, m.discarded
+	if m.source.partition == meta.DeadLetters && m.hasOrigin {
+		span.Origin = meta.Origin{Known: true, Partition: m.origin.partition, Shift: m.origin.offset - m.offset}
+	}
+	if d.queue.Ordered {
+		span.Key = m.key
+	}
+	switch m.state {
+	case leased:
+		span.State, span.Lease = meta.Leased, &m.lease.Lease
+		return span
+	case deadLettering:
+		span.State = meta.DeadLettering
+		return span
+	case delayed:
+		span.Due = d.clusterTime(m.due).UnixMilli()
+	}
+	span.State = meta.Retrying
+	if m.failures == 0 && !m.alone && d.format() < 2 {
+		span.State = meta.Untried
+	}
+	return span
+}
+
+// ForceCommand adds an empty change if none is waiting, so that NextCommand returns a command. The metastore's
+// acceptance of that command shows that the coordinator has not been deposed.
 func (d *Dispatcher) ForceCommand() {
 	if len(d.changes.list) == 0 {
-		d.changes.list = append(d.changes.list, change{})
+		d.changes.add(change{kind: skipChange})
 	}
 }
 
@@ -66,106 +124,52 @@ func (d *Dispatcher) ForceCommand() {
 func (d *Dispatcher) Sequence() int64 { return d.changes.taken + int64(len(d.changes.list)) }
 
 // NextCommand takes the earliest changes, and returns nil if there are none.
-//
-// A command carries a message's present state, which may be newer than the change that put the message in the list.
-// That is safe for key order. A message becomes ready only when the previous message of its key is finished, so it
-// enters the list after that one. Whichever command is the last to be applied, the metastore therefore has at most one
-// open message on record for each key.
 func (d *Dispatcher) NextCommand() (_ *metaapi.AdvanceQueue, sequence int64) {
+	return d.takeCommand(maxCommandChanges)
+}
+
+func (d *Dispatcher) takeCommand(most int) (_ *metaapi.AdvanceQueue, sequence int64) {
 	c := &d.changes
 	if len(c.list) == 0 {
 		return nil, c.taken
 	}
-	var spans []partitionSpan
-	receipts := make(map[meta.QueueReceiptKey]uint64)
-	for len(c.list) > 0 && len(spans) < maxCommandSpans {
-		change := c.list[0]
-		c.list = c.list[1:]
-		c.taken++
-		if change.source == nil {
-			c.lettersChecked = max(c.lettersChecked, change.limit)
-			continue
-		}
-		spans = appendSpan(spans, partitionSpan{change.source.partition, d.spanOf(change)})
-		if m := change.message; m != nil {
-			for _, applied := range m.settlements {
-				key, mask := applied.receipt(m.source.partition, m.offset)
-				receipts[key] |= mask
-			}
-			m.settlements = nil
-			m.dirty = false
+	n := min(len(c.list), most)
+	for n < len(c.list) && c.list[n].joined {
+		n++
+	}
+	c.taken += int64(n)
+	command := &metaapi.AdvanceQueue{Queue: d.queue.ID, Revision: d.queue.Revision, Sequence: c.taken}
+	spans, receipts := make(map[int32][]meta.Span), make(map[meta.QueueReceiptKey]uint64)
+	for i := range n {
+		switch next := &c.list[i]; next.kind {
+		case spanChange:
+			spans[next.partition] = append(spans[next.partition], next.span)
+			next.addReceipts(receipts)
+		case skipChange:
+			command.Skipped += next.skipped
+		case discardChange:
+			command.Discarded = append(command.Discarded, &metaapi.JobPlace{Source: next.partition, Offset: next.span.First})
+		case lettersChange:
+			c.lettersChecked = max(c.lettersChecked, next.span.Limit)
 		}
 	}
-	if len(c.list) == 0 {
+	if c.list = c.list[n:]; len(c.list) == 0 {
 		c.list = nil
 	}
-	command := &metaapi.AdvanceQueue{
-		Queue: d.queue.ID, Sequence: c.taken, Changes: cursorsOf(d.queue.ID, spans),
-		Skipped: c.gapOffsets, LettersChecked: c.lettersChecked,
+	command.LettersChecked = c.lettersChecked
+	for _, partition := range slices.Sorted(maps.Keys(spans)) {
+		flat := meta.Flatten(spans[partition])
+		command.Changes = append(command.Changes, meta.CursorChange(d.queue.ID, partition, flat, d.format()))
 	}
 	for key, mask := range receipts {
 		command.Receipts = meta.PackQueueReceipt(command.Receipts, key, mask)
 	}
-	c.gapOffsets = 0
 	return command, c.taken
 }
 
-// spanOf returns what the metastore is to hold of a change's offsets. inherit is its inverse.
-func (d *Dispatcher) spanOf(c change) metaapi.Span {
-	span := metaapi.Span{First: c.first, Limit: c.limit, State: metaapi.SpanState_DONE}
-	m := c.message
-	if m == nil || m.state == done {
-		return span
+func (c *change) addReceipts(receipts map[meta.QueueReceiptKey]uint64) {
+	for offset := c.span.First; c.settled.action != 0 && offset < c.span.Limit; offset++ {
+		key, mask := c.settled.receipt(c.partition, offset)
+		receipts[key] |= mask
 	}
-	span.State = metaapi.SpanState_RETRYING
-	span.Failures, span.Reason, span.Alone = m.failures, m.reason, m.alone
-	switch {
-	case m.state == leased:
-		span.State, span.Lease = metaapi.SpanState_LEASED, m.lease.number
-		span.Worker, span.Call, span.Retries = m.lease.call.Worker, m.lease.call.ID, m.lease.call.Retries
-	case m.state == deadLettering:
-		span.State = metaapi.SpanState_DEAD_LETTERING
-		if m.source.partition == meta.DeadLetters && m.hasOrigin {
-			span.HasOrigin, span.OriginPartition, span.OriginShift = true, m.origin.partition, m.origin.offset-m.offset
-		}
-	case m.state == delayed:
-		span.Due = d.clusterTime(m.due).UnixMilli()
-	case m.failures == 0 && !m.alone:
-		span.State = metaapi.SpanState_UNTRIED
-	}
-	return span
-}
-
-type partitionSpan struct {
-	partition int32
-	span      metaapi.Span
-}
-
-// appendSpan adds a span to a list, as part of the last one if it continues that.
-func appendSpan(list []partitionSpan, s partitionSpan) []partitionSpan {
-	last := len(list) - 1
-	if last >= 0 && list[last].partition == s.partition && meta.Continues(&list[last].span, &s.span) {
-		list[last].span.Limit = s.span.Limit
-		return list
-	}
-	return append(list, s)
-}
-
-// cursorsOf sorts and joins spans, and groups them by partition.
-func cursorsOf(queue int64, spans []partitionSpan) (cursors []*metaapi.QueueCursor) {
-	slices.SortFunc(spans, func(a, b partitionSpan) int {
-		return cmp.Or(cmp.Compare(a.partition, b.partition), cmp.Compare(a.span.First, b.span.First))
-	})
-	var joined []partitionSpan
-	for _, s := range spans {
-		joined = appendSpan(joined, s)
-	}
-	for i, s := range joined {
-		if i == 0 || s.partition != joined[i-1].partition {
-			cursors = append(cursors, &metaapi.QueueCursor{Queue: queue, Partition: s.partition})
-		}
-		cursor := cursors[len(cursors)-1]
-		cursor.Spans = append(cursor.Spans, new(s.span))
-	}
-	return cursors
 }

@@ -10,15 +10,18 @@ import (
 	"github.com/quire-mq/quire/internal/record"
 )
 
-// deadLetterBatchBytes is where a batch of dead letters ends.
+// deadLetterBatchBytes limits the size of a batch of dead letters, unless it has only one.
 const deadLetterBatchBytes = 512 << 10
+
+// These are positions among the headers that message.letter adds.
+const queueHeader, topicHeader, partitionHeader, offsetHeader, attemptsHeader, reasonHeader = 0, 1, 2, 3, 4, 5
 
 // A DeadLetterBatch is a batch for the dead-letter topic.
 type DeadLetterBatch struct {
 	Batch record.Batch
 	// ReadTo is the condition of the append: the topic must have no letter at this offset or later.
 	ReadTo int64
-	// First names the first of its jobs.
+	// First names the batch's first job, for reports of a failed write.
 	First string
 }
 
@@ -40,19 +43,32 @@ func (d *Dispatcher) NextDeadLetters(topic string) *DeadLetterBatch {
 		builder.Add(m.letter(d.queue.Name, topic))
 		if m.source.partition == meta.DeadLetters {
 			// A redriven message is recorded again, since it may have been recorded before its origin was read.
-			d.changes.addMessage(m)
+			d.record(m)
 		}
 	}
-	return &DeadLetterBatch{Batch: builder.Build(true), ReadTo: d.lettersChecked, First: d.deadLettering[0].String()}
+	return &DeadLetterBatch{
+		Batch: builder.Build(record.Snappy), ReadTo: d.lettersChecked, First: d.deadLettering[0].String(),
+	}
 }
 
 // DeadLettersStored finishes the messages of the latest batch, which has been stored at an offset.
 func (d *Dispatcher) DeadLettersStored(letters *DeadLetterBatch, offset int64) {
 	count := letters.Batch.Count()
-	for range count {
-		d.finish(pop(&d.deadLettering))
+	for i := range int64(count) {
+		d.finishDeadLettered(pop(&d.deadLettering), offset+i)
 	}
 	d.markChecked(offset + int64(count))
+}
+
+// finishDeadLettered finishes a message whose letter is at an offset. A discarded message's letter is finished too.
+func (d *Dispatcher) finishDeadLettered(m *message, letter int64) {
+	d.changes.together(func() {
+		d.finish(m)
+		if s := d.source(meta.DeadLetters); m.discarded && !s.hasRead(letter) {
+			d.changes.addDone(s, letter, letter+1) //mutant:discarded-letter
+			s.passOver(letter)
+		}
+	})
 }
 
 // CheckDeadLetters takes in a read of the dead-letter topic from the offset up to which it is checked, and finishes the
@@ -62,7 +78,7 @@ func (d *Dispatcher) CheckDeadLetters(topic string, fetched *brokerapi.Fetched) 
 		d.markChecked(fetched.Gap.NextOffset)
 		return d.lettersChecked, nil
 	}
-	waiting := make(map[origin]*message)
+	waiting := make(map[place]*message)
 	for _, s := range d.sources {
 		for m := range s.open.all() {
 			if m.state == deadLettering && m.hasOrigin {
@@ -81,7 +97,7 @@ func (d *Dispatcher) CheckDeadLetters(topic string, fetched *brokerapi.Fetched) 
 			letter := body{Record: r}
 			from, ours := letter.unwrapLetter(d.queue.Name)
 			if m := waiting[from]; ours && m != nil && m.ownsLetter(r, topic) {
-				d.finish(m)
+				d.finishDeadLettered(m, r.Offset)
 				delete(waiting, from)
 			}
 		}
@@ -95,14 +111,15 @@ func (d *Dispatcher) CheckDeadLetters(topic string, fetched *brokerapi.Fetched) 
 func (m *message) ownsLetter(letter record.Record, topic string) bool {
 	_, added := record.SplitHeaders(letter.Headers)
 	redrivenFrom := m.source.partition == meta.DeadLetters && letter.Offset <= m.offset
-	return !redrivenFrom && string(added[1].Value) == topic && (m.body == nil || m.body.Timestamp == letter.Timestamp)
+	timestampFits := m.body == nil || m.inGap || m.body.Timestamp == letter.Timestamp
+	return !redrivenFrom && string(added[topicHeader].Value) == topic && timestampFits
 }
 
-// markChecked records that each letter below an offset is of a message that is done.
+// markChecked records that each letter below an offset was written for a message that is now done.
 func (d *Dispatcher) markChecked(offset int64) {
 	if offset > d.lettersChecked {
 		d.lettersChecked = offset
-		d.changes.list = append(d.changes.list, change{limit: offset})
+		d.changes.add(change{kind: lettersChange, span: meta.Span{Limit: offset}})
 	}
 	d.source(meta.DeadLetters).end = min(d.queue.Redriven, d.lettersChecked)
 }
@@ -111,7 +128,7 @@ func (d *Dispatcher) markChecked(offset int64) {
 // redriven, acked and removed by retention while its message was still dead-lettering, and would be written again.
 func (d *Dispatcher) admitRedriven() {
 	checked := d.lettersChecked
-	// While no message is being dead-lettered, every redriven letter is of a message that is done, and needs no check.
+	// While no message is being dead-lettered, every redriven letter's message is done, so no check is needed.
 	if d.counts[deadLettering] == 0 {
 		checked = max(checked, d.queue.Redriven)
 	}
@@ -139,14 +156,31 @@ func (m *message) letter(queue, topic string) record.Record {
 	return letter
 }
 
-// unwrapLetter turns a dead letter back into its message. It reports false if the letter is not one of the queue's.
-func (b *body) unwrapLetter(queue string) (origin, bool) {
-	own, added := record.SplitHeaders(b.Headers)
-	if added == nil || string(added[0].Value) != queue {
-		return origin{}, false
+// A Letter is what a dead letter says of its message.
+type Letter struct {
+	// Partition and Offset are the message's place in the queue's topic.
+	Partition int32
+	Offset    int64
+	Failures  int32
+	Reason    []byte
+}
+
+// ReadLetter reads the headers that a queue has added to a dead letter. It reports false if they are not that queue's.
+func ReadLetter(r record.Record, queue string) (Letter, bool) {
+	_, added := record.SplitHeaders(r.Headers)
+	if added == nil || string(added[queueHeader].Value) != queue {
+		return Letter{}, false
 	}
-	partition, partitionErr := strconv.ParseInt(string(added[2].Value), 10, 32)
-	offset, offsetErr := strconv.ParseInt(string(added[3].Value), 10, 64)
-	b.Headers = own
-	return origin{int32(partition), offset}, partitionErr == nil && offsetErr == nil
+	partition, partitionErr := strconv.ParseInt(string(added[partitionHeader].Value), 10, 32)
+	offset, offsetErr := strconv.ParseInt(string(added[offsetHeader].Value), 10, 64)
+	failures, _ := strconv.ParseInt(string(added[attemptsHeader].Value), 10, 32)
+	letter := Letter{int32(partition), offset, int32(failures), added[reasonHeader].Value}
+	return letter, partitionErr == nil && offsetErr == nil
+}
+
+// unwrapLetter turns a dead letter back into its message. It reports false if the letter is not one of the queue's.
+func (b *body) unwrapLetter(queue string) (origin place, ours bool) {
+	letter, ours := ReadLetter(b.Record, queue)
+	b.Headers, _ = record.SplitHeaders(b.Headers)
+	return place{letter.Partition, letter.Offset}, ours
 }

@@ -1,6 +1,7 @@
 package dispatch
 
 import (
+	"slices"
 	"testing"
 
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
@@ -15,7 +16,7 @@ func TestAStoredHeaderKeyThatIsNotUTF8CanBeDeadLettered(t *testing.T) {
 	letter := m.letter("jobs", "orders")
 	var builder record.Builder
 	builder.Add(letter)
-	_, err := record.Validate(builder.Build(false), limits.MessageBytes)
+	_, err := builder.Build(record.Uncompressed).Validate(limits.MessageBytes)
 	if err != nil || letter.Headers[0].Key != "caf?" {
 		t.Errorf("the letter has the key %q, and its topic answers %v", letter.Headers[0].Key, err)
 	}
@@ -54,7 +55,7 @@ func TestARedrivenMessagesLetterIsFoundBeforeItsBodyIsReadAgain(t *testing.T) {
 	w.deadLetter(false)
 	w.failOver()
 	w.checkLetters()
-	if w.openCount() > 0 {
+	if w.unfinished() > 0 {
 		t.Error("the message is to be dead-lettered again")
 	}
 }
@@ -65,6 +66,8 @@ func TestAMessageOfFormat1IsNotFinishedByTheLetterThatItCameFrom(t *testing.T) {
 	w.recordAll()
 	q := *w.state.Queue(1)
 	meta.Restrict(&q, 1)
+	spans := slices.Collect(w.state.QueueCursor(1, meta.DeadLetters).Spans.From(0))
+	w.merge(&metaapi.Change{QueueCursor: meta.CursorChange(1, meta.DeadLetters, spans, 1)})
 	w.merge(&metaapi.Change{Queue: &q})
 	w.failOver()
 	w.readAll()

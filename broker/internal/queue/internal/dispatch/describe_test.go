@@ -11,8 +11,8 @@ import (
 	"github.com/quire-mq/quire/internal/meta"
 )
 
-// backlog returns a queue that has been empty for a day, and has just read a message for each key.
-func backlog(t *testing.T, keys ...string) *world {
+// withJobs returns a queue that has been empty for a day, and has just read a message for each key.
+func withJobs(t *testing.T, keys ...string) *world {
 	t.Helper()
 	hour := time.Hour.Milliseconds()
 	w := newWorld(t, metaapi.Queue{Ordered: true, LeaseMs: hour, MaxAttempts: 99, BackoffMs: hour, MaxBackoffMs: hour})
@@ -29,7 +29,7 @@ func (w *world) answerNext(after time.Duration, s brokerapi.Settlement) {
 	s.Ticket = w.Lease(LeaseCall{Worker: "x"}, 1, w.now.UnixNano(), w.now)[0].Ticket
 	w.now = w.now.Add(after)
 	w.Settle(&s, w.now)
-	w.PromoteRetries(w.now)
+	w.Advance(w.now)
 }
 
 func TestEachCauseOfAStallIsNamed(t *testing.T) {
@@ -89,37 +89,37 @@ func TestEachCauseOfAStallIsNamed(t *testing.T) {
 			w.answerNext(time.Minute, failure)
 		}, `job 0:0 (key "a") has yet to be dead-lettered`},
 	} {
-		w := backlog(t, "a", "b", "a", "b")
+		w := withJobs(t, "a", "b", "a", "b")
 		c.play(w)
-		if d, _ := w.Describe(w.now); !strings.Contains(d.Note, c.want) || c.want == "" && d.Note != "" {
+		if d := w.Describe(w.now, StallTime); !strings.Contains(d.Note, c.want) || c.want == "" && d.Note != "" {
 			t.Errorf("%s: the note is %q, want %q", name, d.Note, c.want)
 		}
 	}
 }
 
 func TestALongJobWithNothingBehindItIsNoStall(t *testing.T) {
-	w := backlog(t, "a")
+	w := withJobs(t, "a")
 	w.lease("x", 1)
 	w.wait(30 * time.Minute)
-	if d, _ := w.Describe(w.now); d.Note != "" {
+	if d := w.Describe(w.now, StallTime); d.Note != "" {
 		t.Errorf("the note is %q", d.Note)
 	}
 }
 
-func TestABacklogPastTheLimitIsNoStallWhileItsKeyMoves(t *testing.T) {
-	w := backlog(t, slices.Repeat([]string{"a"}, OpenLimit+100)...)
+func TestALongBacklogIsNoStallWhileItsKeyMoves(t *testing.T) {
+	w := withJobs(t, slices.Repeat([]string{"a"}, defaultBounds.followers+100)...)
 	for range 20 {
 		w.answerNext(time.Second, brokerapi.Settlement{Action: brokerapi.Action_ACK})
 	}
 	w.Lease(LeaseCall{Worker: "x"}, 1, 1, w.now)
-	if d, _ := w.Describe(w.now); d.Note != "" {
+	if d := w.Describe(w.now, StallTime); d.Note != "" {
 		t.Errorf("the note is %q", d.Note)
 	}
 }
 
 func TestAGapThatAnEarlierDispatcherSkippedCountsAsNoMessages(t *testing.T) {
 	const restored = 1 << 50
-	r := Progress{inherited: []*metaapi.Span{{First: 5, Limit: 7}, {First: 8, Limit: restored + 3}}}
+	r := Progress{inherited: []metaapi.Range{{First: 5, Limit: 7}, {First: 8, Limit: restored + 3}}}
 	gaps := []meta.Gap{{First: 10, Next: restored}, {First: restored + 20, Next: 2 * restored}}
 	if got := r.Ahead(gaps); got != 7 {
 		t.Errorf("%d messages are ahead, want 7", got)
@@ -130,8 +130,22 @@ func TestAKeyIsStillBlockedOnceItsRetryIsDue(t *testing.T) {
 	w := ordered(t, 5, "a", "a", "b")
 	w.settle(w.lease("x", 1)[0].Ticket, brokerapi.Action_RETRY)
 	w.wait(time.Second)
-	d, _ := w.Describe(w.now)
-	if len(d.Blocked) != 1 || string(d.Blocked[0].Key) != "a" || d.Blocked[0].State != brokerapi.JobState_RETRYING || d.Blocked[0].Waiting != 1 {
-		t.Errorf("the blocked keys are %v", d.Blocked)
+	keys := w.Describe(w.now, StallTime).BlockedKeys(w.now)
+	if len(keys) != 1 || string(keys[0].Key) != "a" || keys[0].State != brokerapi.JobState_RETRYING || keys[0].Waiting != 1 {
+		t.Errorf("the blocked keys are %v", keys)
+	}
+}
+
+func TestAJobThatRunsUnusuallyLongIsNamedWhileOthersAreFinished(t *testing.T) {
+	w := withJobs(t, "a", "b", "c")
+	w.lease("hung", 1)
+	w.answerNext(time.Second, brokerapi.Settlement{Action: brokerapi.Action_ACK})
+	if d := w.Describe(w.now, StallTime); d.LongRunning != nil {
+		t.Errorf("after a second it names %v", d.LongRunning)
+	}
+	w.wait(time.Minute)
+	w.answerNext(time.Second, brokerapi.Settlement{Action: brokerapi.Action_ACK})
+	if d := w.Describe(w.now, StallTime); d.LongRunning.GetWorker() != "hung" || d.LongRunningMs != 62_000 || d.Note != "" {
+		t.Errorf("the description is %v", d)
 	}
 }

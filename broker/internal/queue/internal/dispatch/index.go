@@ -1,19 +1,13 @@
 package dispatch
 
-// This file has the structures that find open messages, by offset and by key.
+// This file has the structures that find open messages by offset.
 
 import (
-	"bytes"
-	"hash/maphash"
 	"iter"
 	"slices"
 )
 
-const (
-	pageSize = 16
-	// keyPrefixBytes is how much of a key is kept for descriptions.
-	keyPrefixBytes = 128
-)
+const pageSize = 16
 
 // An openIndex holds a source's open messages by offset. They are mostly used in order, so keeping neighbours in one
 // page saves most of a map's lookups and cache misses.
@@ -77,75 +71,26 @@ func (x *openIndex) all() iter.Seq[*message] {
 	}
 }
 
-// An offsetSet gives out its offsets in ascending order.
+// An offsetSet gives out its offsets in rounds, each in ascending order, so that none waits for ever behind lower ones.
 type offsetSet struct {
-	offsets  []int64
-	unsorted bool
+	round, next []int64
 }
 
-func (s *offsetSet) add(offset int64) {
-	s.offsets = append(s.offsets, offset)
-	s.unsorted = true
-}
+func (s *offsetSet) add(offset int64) { s.next = append(s.next, offset) }
 
-// first returns the lowest offset that is still wanted, and forgets those before it.
-func (s *offsetSet) first(wanted func(int64) bool) (int64, bool) {
-	if s.unsorted {
-		slices.Sort(s.offsets)
-		s.offsets = slices.Compact(s.offsets)
-		s.unsorted = false
-	}
-	for ; len(s.offsets) > 0; s.offsets = s.offsets[1:] {
-		if wanted(s.offsets[0]) {
-			return s.offsets[0], true
+// first returns the first offset that is wanted now. It forgets those before it, unless they are wanted later.
+func (s *offsetSet) first(check func(int64) (wanted, later bool)) (int64, bool) {
+	for range 2 {
+		for ; len(s.round) > 0; s.round = s.round[1:] {
+			switch wanted, later := check(s.round[0]); {
+			case wanted:
+				return s.round[0], true
+			case later:
+				s.add(s.round[0])
+			}
 		}
+		slices.Sort(s.next)
+		s.round, s.next = slices.Compact(s.next), nil
 	}
 	return 0, false
 }
-
-// A keyQueue is a key's open messages, in the order in which they are to be done.
-type keyQueue struct {
-	hash      uint64
-	keyPrefix []byte
-	messages  []*message
-}
-
-// keyQueues finds a key's queue by a hash, since a key may be megabytes long. Keys that collide share a queue, which
-// slows them but keeps their order.
-type keyQueues struct {
-	seed   maphash.Seed
-	byHash map[uint64]*keyQueue
-}
-
-func newKeyQueues() keyQueues { return keyQueues{maphash.MakeSeed(), make(map[uint64]*keyQueue)} }
-
-// add puts a message at the end of its key's queue, and reports whether it is the first there.
-func (qs keyQueues) add(m *message, key []byte) bool {
-	hash := maphash.Bytes(qs.seed, key)
-	if m.keyQueue = qs.byHash[hash]; m.keyQueue == nil {
-		m.keyQueue = &keyQueue{hash: hash, keyPrefix: bytes.Clone(keyPrefix(key))}
-		qs.byHash[hash] = m.keyQueue
-	}
-	m.keyQueue.messages = append(m.keyQueue.messages, m)
-	return len(m.keyQueue.messages) == 1
-}
-
-// remove takes a message out of its key's queue, if it is in one, and returns the first of the rest.
-func (qs keyQueues) remove(m *message) *message {
-	q := m.keyQueue
-	if q == nil {
-		return nil
-	}
-	if i := slices.Index(q.messages, m); i == 0 {
-		pop(&q.messages)
-	} else {
-		q.messages = slices.Delete(q.messages, i, i+1)
-	}
-	if len(q.messages) == 0 {
-		delete(qs.byHash, q.hash)
-		return nil
-	}
-	return q.messages[0]
-}
-
-func keyPrefix(key []byte) []byte { return key[:min(len(key), keyPrefixBytes)] }

@@ -3,8 +3,9 @@ package dispatch
 // This file follows a job from Lease to the end of its attempt, by Settle, ExpireLeases or Supersede.
 
 import (
+	"cmp"
+	"fmt"
 	"slices"
-	"sort"
 	"strings"
 	"time"
 
@@ -17,6 +18,11 @@ const (
 	// After a stall of the coordinator, no lease expires for one lease time or for maxGrace, whichever is less. Without
 	// this cap, a stall every hour would keep a dead worker's one-hour lease from ever expiring.
 	maxGrace = 30 * time.Second
+	// timeoutGrace is how long after its timeout a job is failed here. Its worker counts from when the handler began, and
+	// normally reports the timeout first.
+	timeoutGrace = 2 * limits.JobStartDelay
+	// A worker that has been reserved in vain is left alone for reservationRest times as long.
+	reservationRest = 10
 	// maxRetriedCalls bounds the retried calls that a dispatcher remembers.
 	maxRetriedCalls = 4096
 )
@@ -25,19 +31,18 @@ const (
 // run of a job.
 type LeaseCall struct {
 	Worker string
-	// ID is the same for every try of a call, or 0 if the worker gave none. Retries counts the earlier tries.
-	ID      int64
-	Retries int32
+	// ID is the same for every try of a call, or 0 if the worker gave none.
+	ID           int64
+	EarlierTries int32
 }
 
 // A lease is the messages that one call gave to a worker.
 type lease struct {
-	number int64
-	call   LeaseCall
-	began  time.Time
-	// worker is nil for an inherited lease.
+	meta.Lease
+	began time.Time
+	// worker is nil for a lease that format 1 recorded.
 	worker *worker
-	// messages includes those that have left the lease. outstanding counts the rest.
+	// messages holds all that were leased, even if they have since left the lease. outstanding counts those still in it.
 	messages    []*message
 	outstanding int
 	// shared is true if the worker has had, or may have had, more than one job during the lease.
@@ -51,25 +56,37 @@ type worker struct {
 	// first is the lease that the worker took when it had no other job. It is kept so that it can be marked as shared
 	// when a second job arrives.
 	first *lease
-	// alone is true if it gets no other job until it has settled the one that it has.
+	// alone is true if the worker's one job must run alone. The worker gets no other until that job ends.
 	alone bool
+	// reservedAt is when it was last reserved for such a job.
+	reservedAt time.Time
 }
 
 type leases struct {
-	all     []*lease
+	all []*lease
+	// byCall has the leases that still have messages, by the ID of their call unless that is 0.
+	byCall  map[int64][]*lease
 	workers map[string]*worker
-	// draining is a worker that is given no more jobs, so that it becomes free for one that must run alone.
-	draining *worker
-	// latestTry has the Retries of each call that has lately been retried, by its ID.
+	// reservedForAlone is a worker that is given no more jobs, so that it becomes free for a job that must run alone.
+	reservedForAlone *worker
+	// latestTry maps the ID of each recently repeated call to the highest EarlierTries seen for it.
 	latestTry map[int64]int32
 }
 
 func newLeases() leases {
-	return leases{workers: make(map[string]*worker), latestTry: make(map[int64]int32)}
+	return leases{byCall: make(map[int64][]*lease), workers: make(map[string]*worker), latestTry: make(map[int64]int32)}
 }
 
-// HasJobs reports whether Lease might give any.
-func (d *Dispatcher) HasJobs() bool { return len(d.readyRetries)+len(d.ready)+len(d.readyAlone) > 0 }
+// Jobs returns how many messages are ready to be leased. Lease may still give a particular worker nothing.
+func (d *Dispatcher) Jobs() int {
+	if d.queue.Paused {
+		return 0
+	}
+	return len(d.readyRetries) + len(d.ready) + len(d.readyAlone)
+}
+
+// HasJobs reports whether any message is ready to be leased.
+func (d *Dispatcher) HasJobs() bool { return d.Jobs() > 0 }
 
 // HasLeases reports whether any message is leased.
 func (d *Dispatcher) HasLeases() bool { return d.counts[leased] > 0 }
@@ -82,15 +99,14 @@ func (d *Dispatcher) Lease(call LeaseCall, maxJobs int, number int64, now time.T
 	d.activity.sawWorker(call.Worker, now)
 	ls := &d.leases
 	w := ls.workers[call.Worker] // w is nil if the worker has no jobs.
-	superseded := call.Retries < ls.latestTry[call.ID]
+	superseded := call.EarlierTries < ls.latestTry[call.ID]
 	alone := false
 	switch {
-	case superseded, w != nil && w.alone:
+	case d.queue.Paused, superseded, w != nil && w.alone:
 		return nil
 	case len(d.readyAlone) > 0 && w == nil:
 		maxJobs, alone = 1, true
-	case len(d.readyAlone) > 0 && (ls.draining == nil || ls.draining.jobs == 0 || ls.draining == w):
-		ls.draining = w
+	case len(d.readyAlone) > 0 && d.reserve(w, now):
 		return nil
 	}
 	if len(*d.nextList(alone)) == 0 {
@@ -100,15 +116,22 @@ func (d *Dispatcher) Lease(call LeaseCall, maxJobs int, number int64, now time.T
 		w = &worker{name: call.Worker, alone: alone}
 		ls.workers[w.name] = w
 	}
-	l := ls.begin(number, call, w, now)
+	l := d.beginLease(meta.Lease{
+		Number: number, Worker: call.Worker, Call: call.ID, EarlierTries: call.EarlierTries,
+		DurationMs: d.queue.LeaseMs, JobTimeoutMs: d.queue.JobTimeoutMs,
+	}, w, now)
+	clusterNow := d.clusterTime(now).UnixMilli()
 	for size := 0; len(*d.nextList(alone)) > 0 && len(jobs) < maxJobs && size < limits.FetchBytes; {
 		m := pop(d.nextList(alone))
 		d.lastWasRetry = m.retryDue
 		d.addToLease(m, l, now)
-		d.changes.addMessage(m)
+		if m.failures == 0 {
+			d.observer.Began(time.Duration(max(clusterNow-m.body.appendTime, 0)) * time.Millisecond)
+		}
 		jobs = append(jobs, m.job())
 		size += m.body.size()
 	}
+	d.recordLease(l)
 	w.jobs += len(jobs)
 	if w.first == nil {
 		w.first = l
@@ -117,6 +140,37 @@ func (d *Dispatcher) Lease(call LeaseCall, maxJobs int, number int64, now time.T
 		w.first.shared, l.shared = true, true
 	}
 	return jobs
+}
+
+// recordLease records a new lease. Neighbouring messages share a run of keys, so that their spans are joined.
+func (d *Dispatcher) recordLease(l *lease) {
+	slices.SortFunc(l.messages, byPlace)
+	var keys *meta.KeyRun
+	for i, m := range l.messages {
+		span := d.spanOf(m)
+		if d.queue.Ordered {
+			if i == 0 || m.source != l.messages[i-1].source || m.offset != l.messages[i-1].offset+1 {
+				keys = &meta.KeyRun{First: m.offset}
+			}
+			keys.Add(m.key)
+			span.Key, span.Keys = meta.UnknownKey, keys
+		}
+		d.changes.add(change{partition: m.source.partition, span: span})
+	}
+}
+
+// reserve reports whether a busy worker is the one to be kept free for a job that must run alone. A reservation lapses
+// if the worker's jobs take unusually long, since its other handlers are idle meanwhile.
+func (d *Dispatcher) reserve(w *worker, now time.Time) bool {
+	ls, patience := &d.leases, d.usualJobTime(StallTime)
+	if r := ls.reservedForAlone; r != nil && r.jobs > 0 && now.Sub(r.reservedAt) <= patience {
+		return r == w
+	}
+	if !w.reservedAt.IsZero() && now.Sub(w.reservedAt)/reservationRest <= patience {
+		return false
+	}
+	ls.reservedForAlone, w.reservedAt = w, now
+	return true
 }
 
 // nextList returns the list that the next job comes from. Retries alternate with other jobs, so that they neither wait
@@ -131,22 +185,60 @@ func (d *Dispatcher) nextList(alone bool) *[]*message {
 	return &d.ready
 }
 
-func (ls *leases) begin(number int64, call LeaseCall, w *worker, now time.Time) *lease {
-	l := &lease{number: number, call: call, began: now, worker: w, shared: w == nil}
+// inheritLeased puts a message in the lease that an earlier dispatcher recorded. inherited holds those so far.
+func (d *Dispatcher) inheritLeased(m *message, granted *meta.Lease, inherited map[int64]*lease, now time.Time) {
+	l, workers := inherited[granted.Number], d.leases.workers
+	if l == nil {
+		if workers[granted.Worker] == nil && granted.Worker != "" {
+			workers[granted.Worker] = &worker{name: granted.Worker}
+		}
+		l = d.beginLease(*granted, workers[granted.Worker], now)
+		l.shared, inherited[granted.Number] = true, l
+	}
+	d.addToLease(m, l, now)
+	if w := l.worker; w != nil {
+		w.jobs, w.first, w.alone = w.jobs+1, l, w.alone || m.alone
+	}
+}
+
+func (d *Dispatcher) beginLease(granted meta.Lease, w *worker, now time.Time) *lease {
+	ls, l := &d.leases, &lease{Lease: granted, began: now, worker: w}
+	l.DurationMs = cmp.Or(l.DurationMs, d.queue.LeaseMs)
 	ls.all = append(ls.all, l)
+	if l.Call != 0 {
+		ls.byCall[l.Call] = append(ls.byCall[l.Call], l)
+	}
 	return l
 }
 
 func (d *Dispatcher) addToLease(m *message, l *lease, now time.Time) {
 	d.setState(m, leased)
-	m.lease, m.due = l, now.Add(d.leaseTime())
-	m.retryDue = false
+	m.lease, m.due = l, now.Add(l.duration())
+	m.retryDue, m.tried = false, true
 	l.messages = append(l.messages, m)
 	l.outstanding++
 }
 
-func (d *Dispatcher) leaseTime() time.Duration {
-	return time.Duration(d.queue.LeaseMs) * time.Millisecond
+func (l *lease) duration() time.Duration   { return time.Duration(l.DurationMs) * time.Millisecond }
+func (l *lease) jobTimeout() time.Duration { return time.Duration(l.JobTimeoutMs) * time.Millisecond }
+
+// ContinueFrom gives the inherited leases the times that they had in the dispatcher that this one replaces, so that an
+// operator's changes keep no lease from expiring.
+func (d *Dispatcher) ContinueFrom(previous *Dispatcher) {
+	for _, l := range d.leases.all {
+		for _, m := range l.messages {
+			s := previous.source(m.source.partition)
+			if s == nil {
+				continue
+			}
+			if old := s.open.at(m.offset); old != nil && old.lease != nil && old.lease.Number == l.Number {
+				m.due, l.began = old.due, old.lease.began
+			}
+		}
+	}
+	slices.SortStableFunc(d.leases.all, func(a, b *lease) int { return a.began.Compare(b.began) })
+	a := &previous.activity
+	d.activity.slowestJob, d.activity.lastWorker, d.activity.lastWorkerAt = a.slowestJob, a.lastWorker, a.lastWorkerAt
 }
 
 func (m *message) job() *brokerapi.Job {
@@ -156,7 +248,7 @@ func (m *message) job() *brokerapi.Job {
 		ticket  brokerapi.Ticket
 		message brokerapi.Message
 	}{}
-	j.ticket = brokerapi.Ticket{Lease: m.lease.number, Source: m.source.partition, Position: m.offset}
+	j.ticket = brokerapi.Ticket{Lease: m.lease.Number, Source: m.source.partition, Position: m.offset}
 	j.message = brokerapi.Message{Key: m.body.Key, Value: m.body.Value, Timestamp: &m.body.Timestamp}
 	for _, h := range m.body.Headers {
 		j.message.Headers = append(j.message.Headers, &brokerapi.Header{Key: h.Key, Value: h.Value})
@@ -169,7 +261,7 @@ func (m *message) job() *brokerapi.Job {
 }
 
 // Settle applies a worker's settlement of a job, which the caller has validated. It reports false if the job's lease
-// has ended, unless this is a repeat of the settlement that ended it.
+// has ended, unless this is a repeat of the settlement that ended it, and if the job has been discarded.
 func (d *Dispatcher) Settle(settlement *brokerapi.Settlement, now time.Time) bool {
 	t := settlement.Ticket
 	s := d.source(t.Source)
@@ -178,42 +270,68 @@ func (d *Dispatcher) Settle(settlement *brokerapi.Settlement, now time.Time) boo
 	}
 	applied := appliedSettlement{t.Lease, settlement.Action}
 	m := s.open.at(t.Position)
-	if m == nil || m.state != leased || m.lease.number != t.Lease { //mutant:lease-number
+	if m == nil || m.state != leased || m.lease.Number != t.Lease { //mutant:lease-number
 		return d.receipts.has(applied.receipt(t.Source, t.Position))
 	}
-	d.activity.sawWorker(m.lease.call.Worker, now)
+	d.activity.sawWorker(m.lease.Worker, now)
+	switch extends := settlement.Action == brokerapi.Action_EXTEND; {
+	case m.discarded && extends:
+		return false
+	case m.discarded:
+		d.finish(m)
+		return false
+	case extends:
+		m.due = now.Add(m.lease.duration())
+		return true
+	}
+	m.settled = applied
+	d.receipts.add(applied.receipt(t.Source, t.Position))
+	ran := now.Sub(m.lease.began)
 	switch settlement.Action {
 	case brokerapi.Action_ACK:
-		d.activity.acked(now.Sub(m.lease.began))
+		d.observer.Ended(Acked, ran)
+		d.activity.acked(ran)
 		d.finish(m)
 	case brokerapi.Action_RETRY:
-		delay := d.backoff(m)
+		delay, outcome := d.backoff(m), Failed
 		if settlement.DelayMs != nil {
 			delay = time.Duration(*settlement.DelayMs) * time.Millisecond
 		}
+		if timeout := m.lease.jobTimeout(); timeout > 0 && ran >= timeout {
+			outcome = TimedOut
+		}
+		d.observer.Ended(outcome, ran)
 		d.failAttempt(m, settlement.GetReason(), delay, now)
 	case brokerapi.Action_REJECT:
+		d.observer.Ended(Rejected, ran)
 		d.countFailure(m, settlement.GetReason())
 		d.setState(m, deadLettering)
-	case brokerapi.Action_RELEASE:
-		d.activity.lastUnfinished = attempt{message: m, worker: m.lease.call.Worker, released: true}
-		d.release(m)
-	case brokerapi.Action_EXTEND:
-		m.due = now.Add(d.leaseTime())
-		return true
+		d.record(m)
+	default:
+		d.observer.Ended(Released, ran)
+		d.activity.lastUnfinished = attempt{job: m.name(), worker: m.lease.Worker, released: true}
+		d.release(m, now)
 	}
-	m.settlements = append(m.settlements, applied)
-	d.receipts.add(applied.receipt(t.Source, t.Position))
 	return true
 }
 
-// ExpireLeases fails the attempts whose leases have run out. It fails none until workers have had a chance to extend
-// them since the coordinator last stalled.
+// ExpireLeases fails the attempts whose leases have run out, or that are past their timeout. After a stall it fails
+// none for a grace period, in which workers can extend their leases and answer for their jobs.
 func (d *Dispatcher) ExpireLeases(stalledAt, now time.Time) {
 	for _, l := range d.leases.all {
+		if now.Sub(stalledAt) <= min(l.duration(), maxGrace) && stalledAt.After(l.began) {
+			continue
+		}
+		ran, timeout := now.Sub(l.began), l.jobTimeout()
 		for _, m := range l.messages {
-			if m.lease == l && now.After(m.due) && now.Sub(stalledAt) > min(d.leaseTime(), maxGrace) {
+			switch {
+			case m.lease != l:
+			case now.After(m.due):
+				d.observer.Ended(Expired, ran)
 				d.expire(m, now)
+			case timeout > 0 && ran > timeout+timeoutGrace:
+				d.observer.Ended(TimedOut, ran)
+				d.failAttempt(m, fmt.Sprintf("it timed out after %v", timeout), d.backoff(m), now)
 			}
 		}
 	}
@@ -221,37 +339,38 @@ func (d *Dispatcher) ExpireLeases(stalledAt, now time.Time) {
 }
 
 // expire ends an attempt that got no answer. A message that kills its worker makes that worker's other jobs expire too.
-// So if a last attempt shared its worker, the message is not dead-lettered: the attempt is made again, alone.
+// So if a message's last allowed attempt shared its worker with other jobs, the message is not dead-lettered: that
+// attempt is made again, alone.
 func (d *Dispatcher) expire(m *message, now time.Time) {
 	const reason = "its lease expired"
 	if m.failures+1 >= d.queue.MaxAttempts && m.lease.shared && !m.alone {
 		m.alone = true
 		m.reason = reason
-		d.activity.lastUnfinished = attempt{message: m, worker: m.lease.call.Worker}
-		d.release(m)
+		d.activity.lastUnfinished = attempt{job: m.name(), worker: m.lease.Worker, reason: reason}
+		d.release(m, now)
 		return
 	}
 	d.failAttempt(m, reason, d.backoff(m), now)
 }
 
-// Supersede records that a worker has given up on the earlier tries of a call. It never saw their jobs, so those are
-// released, and an earlier try that is still on its way gets none.
-func (d *Dispatcher) Supersede(call LeaseCall) {
+// Supersede records that a worker has given up on the earlier tries of a call. The jobs leased to those tries are
+// released, since the worker never saw them. An earlier try that arrives late gets no jobs.
+func (d *Dispatcher) Supersede(call LeaseCall, now time.Time) {
 	ls := &d.leases
-	if call.ID == 0 || call.Retries <= ls.latestTry[call.ID] {
+	if call.ID == 0 || call.EarlierTries <= ls.latestTry[call.ID] {
 		return
 	}
 	if len(ls.latestTry) == maxRetriedCalls {
 		clear(ls.latestTry)
 	}
-	ls.latestTry[call.ID] = call.Retries
-	for _, l := range ls.all {
-		if l.call.ID != call.ID || l.call.Worker != call.Worker || l.call.Retries >= call.Retries {
+	ls.latestTry[call.ID] = call.EarlierTries
+	for _, l := range slices.Clone(ls.byCall[call.ID]) {
+		if l.Worker != call.Worker || l.EarlierTries >= call.EarlierTries {
 			continue
 		}
 		for _, m := range l.messages {
 			if m.lease == l {
-				d.release(m)
+				d.release(m, now)
 			}
 		}
 	}
@@ -263,6 +382,10 @@ func (ls *leases) remove(m *message) {
 	m.lease = nil
 	if l.outstanding--; l.outstanding == 0 {
 		l.messages = nil
+		ls.byCall[l.Call] = slices.DeleteFunc(ls.byCall[l.Call], func(other *lease) bool { return other == l })
+		if len(ls.byCall[l.Call]) == 0 {
+			delete(ls.byCall, l.Call)
+		}
 	}
 	if w := l.worker; w != nil {
 		if w.jobs--; w.jobs == 0 {
@@ -272,62 +395,45 @@ func (ls *leases) remove(m *message) {
 }
 
 // release ends a message's lease without using up an attempt.
-func (d *Dispatcher) release(m *message) {
-	d.setState(m, ready)
-	d.changes.addMessage(m)
+func (d *Dispatcher) release(m *message, now time.Time) {
+	if m.discarded {
+		d.finish(m)
+		return
+	}
+	d.bringBack(m, now)
+	d.record(m)
 }
 
 // failAttempt retries a leased message after a delay, or dead-letters it if that was its last attempt.
 func (d *Dispatcher) failAttempt(m *message, reason string, delay time.Duration, now time.Time) {
 	d.countFailure(m, reason)
 	switch {
+	case m.discarded:
+		d.finish(m)
+		return
 	case m.failures >= d.queue.MaxAttempts: //mutant:attempts
 		d.setState(m, deadLettering)
 	case delay == 0:
-		d.retry(m)
+		m.retryDue = true
+		d.bringBack(m, now)
 	default:
+		m.reason = d.retries.keptReason(m.reason)
 		d.delay(m, now.Add(delay))
 	}
+	d.record(m)
 }
 
 func (d *Dispatcher) countFailure(m *message, reason string) {
 	m.failures++
 	m.alone = false
 	m.reason = strings.Clone(strings.ToValidUTF8(reason[:min(len(reason), limits.ReasonBytes)], ""))
-	d.activity.lastUnfinished = attempt{message: m, worker: m.lease.call.Worker}
-	d.changes.addMessage(m)
+	d.activity.lastUnfinished = attempt{job: m.name(), worker: m.lease.Worker, reason: m.reason}
 }
 
 // backoff returns the delay that follows if the present attempt fails.
 func (d *Dispatcher) backoff(m *message) time.Duration {
 	// A backoff in milliseconds fits in 32 bits, so a shift by 31 reaches any maximum and does not overflow.
 	return time.Duration(min(d.queue.BackoffMs<<min(m.failures, 31), d.queue.MaxBackoffMs)) * time.Millisecond
-}
-
-func (d *Dispatcher) delay(m *message, until time.Time) {
-	d.setState(m, delayed)
-	m.due = until
-	i := sort.Search(len(d.delayed), func(i int) bool { return d.delayed[i].due.After(until) })
-	d.delayed = slices.Insert(d.delayed, i, m)
-}
-
-// PromoteRetries makes ready the retries that are due, and returns when the next one is, if there is one.
-func (d *Dispatcher) PromoteRetries(now time.Time) (next time.Time, ok bool) {
-	d.trackIdleTime(now)
-	for len(d.delayed) > 0 {
-		if m := d.delayed[0]; m.state == delayed && m.due.After(now) {
-			return m.due, true
-		}
-		if m := pop(&d.delayed); m.state == delayed {
-			d.retry(m)
-		}
-	}
-	return time.Time{}, false
-}
-
-func (d *Dispatcher) retry(m *message) {
-	m.retryDue = true
-	d.setState(m, ready)
 }
 
 // An appliedSettlement records how a worker ended a message's lease.

@@ -136,8 +136,8 @@ func TestARetriedCallReleasesItsEarlierJobsAndALateTryGetsNone(t *testing.T) {
 	w.store(0, batchOf(1, "", "", ""))
 	w.readAll()
 	try := func(id int64, retries int32) []*brokerapi.Job {
-		call := LeaseCall{Worker: "x", ID: id, Retries: retries}
-		w.Supersede(call)
+		call := LeaseCall{Worker: "x", ID: id, EarlierTries: retries}
+		w.Supersede(call, w.now)
 		w.numbers++
 		return w.Lease(call, 1, w.numbers, w.now)
 	}
@@ -169,5 +169,36 @@ func TestStallsDoNotKeepALongLeaseForEver(t *testing.T) {
 	w.ExpireLeases(stall, stall.Add(time.Minute))
 	if w.HasLeases() {
 		t.Error("the stall began the whole lease again")
+	}
+}
+
+func TestAJobPastItsTimeoutFailsThoughItsLeaseIsExtended(t *testing.T) {
+	w := newWorld(t, metaapi.Queue{LeaseMs: 1000, MaxAttempts: 2, JobTimeoutMs: 5000, BackoffMs: 1, MaxBackoffMs: 1})
+	w.store(0, batchOf(1, ""))
+	extension := &brokerapi.Settlement{Ticket: w.gets("x", 0)[0], Action: brokerapi.Action_EXTEND}
+	began := w.now
+	for w.Settle(extension, w.now) && w.now.Sub(began) < time.Minute {
+		w.now = w.now.Add(time.Second / 2)
+		w.ExpireLeases(time.Time{}, w.now)
+		// An operator's change gives it no more time.
+		w.recordAll()
+		previous := w.Dispatcher
+		w.Dispatcher, w.recorded = w.newDispatcher(), 0
+		w.ContinueFrom(previous)
+	}
+	span := w.state.QueueCursor(1, 0).SpanAt(0)
+	if ran := w.now.Sub(began); ran != 7500*time.Millisecond || span.Failures != 1 || span.Reason != "it timed out after 5s" {
+		t.Errorf("after %v the job is %+v", ran, span)
+	}
+}
+
+func TestALeaseKeepsItsDurationWhenTheQueuesIsShortened(t *testing.T) {
+	w := newWorld(t, metaapi.Queue{LeaseMs: 60_000, MaxAttempts: 2})
+	w.store(0, batchOf(1, ""))
+	w.gets("x", 0)
+	w.recordAll()
+	w.revise(func(q *metaapi.Queue) { q.LeaseMs = 1000 })
+	if w.ExpireLeases(time.Time{}, w.now.Add(59*time.Second)); !w.HasLeases() {
+		t.Error("the lease has expired")
 	}
 }

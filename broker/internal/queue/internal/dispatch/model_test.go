@@ -16,12 +16,14 @@ import (
 
 // An item is the model of one offset.
 type item struct {
-	at, from origin
+	at, from place
 	key      string
 	size     int
 	batch    *brokerapi.StoredBatch
 	// lost says that a read of it finds a gap.
 	lost bool
+	// dropped says that an operator has discarded or purged it, although the dispatcher may have yet to act on that.
+	dropped bool
 
 	durableState
 	due time.Time
@@ -29,6 +31,8 @@ type item struct {
 	answers []appliedSettlement
 	// letter is the latest that has been stored for it.
 	letter *item
+	// of is the item that a letter was stored for.
+	of *item
 	// sequence is the dispatcher's Sequence when its durableState last changed.
 	sequence int64
 }
@@ -53,11 +57,36 @@ type world struct {
 	numbers  int64
 	// late are the writes of dead letters that are still on their way.
 	late []*write
+	// limits are those of each dispatcher, and skipped counts the offsets that the metastore has been told were gaps.
+	limits  bounds
+	skipped int64
+	// layout is the topic's. Each of its batches has the layout of when it was stored.
+	layout int32
+	// purgedTo has the end of the last purge in each partition.
+	purgedTo [2]int64
+	// singles has the letters that have been redriven by themselves, and so have no order.
+	singles map[*item]bool
+	// unreadable has the partitions whose reads never end.
+	unreadable map[int32]bool
 }
+
+var smallBounds = bounds{ready: 4, leased: 20, followers: 8, keyFollowers: 3, retries: 3}
+
+type unobserved struct{}
+
+func (unobserved) Began(time.Duration)          {}
+func (unobserved) Ended(Outcome, time.Duration) {}
 
 func newWorld(t *testing.T, q metaapi.Queue) *world {
 	t.Helper()
-	w := &world{T: t, state: meta.NewState(), now: time.UnixMilli(1e12)}
+	q.Revision = 1
+	return newWorldWith(t, q, defaultBounds)
+}
+
+// newWorldWith plays a cluster of format 1 if the queue's revision is 0.
+func newWorldWith(t *testing.T, q metaapi.Queue, limits bounds) *world {
+	t.Helper()
+	w := &world{T: t, state: meta.NewState(), now: time.UnixMilli(1e12), limits: limits, layout: 1, singles: make(map[*item]bool), unreadable: make(map[int32]bool)}
 	q.ID, q.Name = 1, "q"
 	w.merge(&metaapi.Change{Queue: &q})
 	for i := range w.logs {
@@ -83,22 +112,22 @@ func batchOf(size int, keys ...string) record.Batch {
 		}
 		builder.Add(r)
 	}
-	return builder.Build(false)
+	return builder.Build(record.Uncompressed)
 }
 
 // store appends a batch, which may be stored elsewhere too.
 func (w *world) store(partition int32, batch record.Batch) {
-	stored, log := &brokerapi.StoredBatch{Batch: batch}, &w.logs[partition+1]
+	stored, log := &brokerapi.StoredBatch{Batch: batch, Layout: w.layout}, &w.logs[partition+1]
 	for r, err := range batch.Records() {
 		if err != nil {
 			w.Fatal(err)
 		}
-		it := &item{at: origin{partition, int64(len(*log))}, key: string(r.Key), size: len(r.Value), batch: stored}
+		it := &item{at: place{partition, int64(len(*log))}, key: string(r.Key), size: len(r.Value), batch: stored}
 		it.from = it.at
 		if partition == meta.DeadLetters {
 			p, _ := strconv.Atoi(string(r.Headers[2].Value))
 			offset, _ := strconv.Atoi(string(r.Headers[3].Value))
-			it.from = origin{int32(p), int64(offset)}
+			it.from = place{int32(p), int64(offset)}
 		}
 		*log = append(*log, it)
 	}
@@ -113,61 +142,97 @@ func (w *world) lose(partition int32, offset int) {
 }
 
 // fetch gives the dispatcher the gap or the batch at an offset, and reports whether there is one.
-func (w *world) fetch(partition int32, offset int64, fresh bool) bool {
-	log := w.logs[partition+1]
-	if offset >= int64(len(log)) {
+func (w *world) fetch(read Read) bool {
+	log := w.logs[read.Partition+1]
+	if read.Offset >= int64(len(log)) {
 		return false
 	}
-	first, limit := offset, offset
-	if !log[offset].lost {
-		for first > 0 && log[first-1].batch == log[offset].batch {
+	first, limit := read.Offset, read.Offset
+	if it := log[first]; !it.lost {
+		for first > 0 && log[first-1].batch == it.batch {
 			first--
 		}
-		record.Batch(log[offset].batch.Batch).SetBaseOffset(first)
-		if err := w.AddBatches(partition, []*brokerapi.StoredBatch{log[offset].batch}, fresh); err != nil {
+		record.Batch(it.batch.Batch).SetBaseOffset(first)
+		if err := w.AddBatches(read, []*brokerapi.StoredBatch{it.batch}); err != nil {
 			w.Fatal(err)
 		}
-		return true
+	} else {
+		for limit < int64(len(log)) && log[limit].lost {
+			limit++
+		}
+		w.AddGap(read, &brokerapi.Gap{FirstOffset: first, NextOffset: limit})
 	}
-	for limit < int64(len(log)) && log[limit].lost {
-		limit++
-	}
-	w.AddGap(partition, &brokerapi.Gap{FirstOffset: first, NextOffset: limit}, fresh)
-	for _, it := range log[first:limit] {
-		if !it.done && w.finished(it) {
+	w.noteDropped()
+	return true
+}
+
+// noteDropped brings the items up to date with what the dispatcher has finished without a worker.
+func (w *world) noteDropped() {
+	for _, it := range w.items() {
+		discardedLetter := it.of != nil && it.of.dropped
+		if !it.done && (it.lost || it.dropped || discardedLetter) && w.finished(it) {
 			if it.lease != 0 && w.queue.Ordered {
 				w.Fatalf("a gap took %v, and so freed its key, while a worker has it", it.at)
 			}
 			w.set(it, durableState{done: true})
 		}
 	}
-	return true
 }
 
-// read makes one read that the dispatcher wants of a partition, and reports whether there was one.
-func (w *world) read(partition int32) bool {
-	if offset, ok := w.NextReread(partition); ok {
-		w.fetch(partition, offset, false)
-		if again, ok := w.NextReread(partition); ok && again == offset {
-			w.Fatalf("offset %d of partition %d is read again and again", offset, partition)
-		}
-		return true
+// read makes one read of a kind if the dispatcher wants it, and reports whether there was one.
+func (w *world) read(kind ReadKind, partition int32) bool {
+	offset, wanted := w.NextRead(kind, partition)
+	w.noteDropped()
+	if log := w.logs[partition+1]; !wanted || w.unreadable[partition] || kind == Fresh && offset < int64(len(log)) && !w.mayRead(log[offset]) {
+		return false
 	}
-	offset, ok := w.NextRead(partition)
-	return ok && w.WantsMessages() && w.fetch(partition, offset, true)
+	found := w.fetch(Read{kind, partition, offset})
+	if !found && kind != Fresh {
+		w.Fatalf("offset %d of partition %d is asked for, and does not exist", offset, partition)
+	}
+	return found
+}
+
+// mayRead keeps new messages from being read until all those of earlier layouts have been, as a coordinator does.
+func (w *world) mayRead(next *item) bool {
+	return next.at.partition == meta.DeadLetters || !slices.ContainsFunc(w.sources[1:], func(s *source) bool {
+		log := w.logs[s.partition+1]
+		return s.next < int64(len(log)) && log[s.next].batch.Layout < next.batch.Layout
+	})
 }
 
 func (w *world) readAll() {
-	for more := true; more; {
-		more = w.read(meta.DeadLetters) || w.read(0) || w.read(1)
+	for reads, more := 0, true; more; reads++ {
+		if more = false; reads > 100+10*len(w.items()) {
+			w.Fatal("the dispatcher reads for ever")
+		}
+		w.Advance(w.now)
+		for kind := range ReadKinds {
+			more = w.read(kind, meta.DeadLetters) || w.read(kind, 0) || w.read(kind, 1) || more
+		}
 	}
 }
 
-func (w *world) finished(it *item) bool {
+// held returns the state in which the dispatcher holds an item, whatever the form.
+func (w *world) held(it *item) durableState {
 	s, offset := w.source(it.at.partition), it.at.offset
-	holds := func(span *metaapi.Span) bool { return span.First <= offset && offset < span.Limit }
-	return s.open.at(offset) == nil && (offset < s.next || slices.ContainsFunc(s.inherited, holds))
+	if m := s.open.at(offset); m != nil && m.state == leased {
+		return durableState{lease: m.lease.Number, failures: m.failures}
+	} else if m != nil {
+		return durableState{failures: m.failures}
+	}
+	if span := (&meta.QueueCursor{Spans: s.retries}).SpanAt(offset); span.State == meta.Retrying {
+		return durableState{failures: span.Failures}
+	}
+	if q := w.keys.queues[meta.HashKey([]byte(it.key))]; q != nil && it.key != "" {
+		if b := q.backlogIn(s); b != nil && (b.unread > 0 && offset >= b.next || b.recount != nil && offset >= w.purgedTo[s.partition]) {
+			return durableState{}
+		}
+	}
+	return durableState{done: w.wasRead(it)}
 }
+
+func (w *world) finished(it *item) bool { return w.held(it).done }
 
 func (w *world) set(it *item, to durableState) { it.durableState, it.sequence = to, w.Sequence() }
 
@@ -178,17 +243,17 @@ func (w *world) lease(worker string, most int) []*brokerapi.Job {
 	jobs := w.Lease(LeaseCall{Worker: worker}, most, w.numbers, w.now)
 	for _, job := range jobs {
 		it := w.item(job.Ticket)
-		if it.done || it.lease != 0 || job.Attempt != it.failures+1 || job.Attempt > w.queue.MaxAttempts {
+		if it.done || it.dropped || it.of != nil && it.of.dropped || it.lease != 0 || job.Attempt != it.failures+1 || job.Attempt > w.queue.MaxAttempts {
 			w.Fatalf("%v is leased for attempt %d, and was %+v", it.at, job.Attempt, it.durableState)
 		}
-		if m := job.Message; (origin{job.Partition, job.Offset}) != it.from || !bytes.Equal(m.Key, []byte(it.key)) || len(m.Value) != it.size || m.Headers != nil {
+		if m := job.Message; (place{job.Partition, job.Offset}) != it.from || !bytes.Equal(m.Key, []byte(it.key)) || len(m.Value) != it.size || m.Headers != nil {
 			w.Fatalf("the job of %v is not its message", it.at)
 		}
 		if w.queue.Ordered && it.key != "" {
 			w.checkTurn(it)
 		}
 		w.set(it, durableState{lease: w.numbers, failures: it.failures})
-		it.due = w.now.Add(w.leaseTime())
+		it.due = w.now.Add(time.Duration(w.queue.LeaseMs) * time.Millisecond)
 	}
 	return jobs
 }
@@ -196,7 +261,12 @@ func (w *world) lease(worker string, most int) []*brokerapi.Job {
 func (w *world) checkTurn(it *item) {
 	for _, other := range w.items() {
 		earlier := other.at.partition == it.at.partition && other.at.offset < it.at.offset
-		if other.key == it.key && !other.done && (other.lease != 0 || earlier) {
+		if other.at.partition == meta.DeadLetters || it.at.partition == meta.DeadLetters {
+			earlier = earlier && !w.singles[it] && !w.singles[other]
+		} else {
+			earlier = earlier || other.batch.Layout < it.batch.Layout
+		}
+		if other.key == it.key && !other.done && (other.lease != 0 || earlier && !other.lost && !other.dropped) {
 			w.Fatalf("%v is leased while %v of its key is %+v", it.at, other.at, other.durableState)
 		}
 	}
@@ -206,62 +276,67 @@ func (w *world) settle(t *brokerapi.Ticket, action brokerapi.Action) {
 	it := w.item(t)
 	holds, given := it.lease == t.Lease, appliedSettlement{t.Lease, action}
 	got := w.Settle(&brokerapi.Settlement{Ticket: t, Action: action}, w.now)
-	if got != (holds || slices.Contains(it.answers, given)) {
+	if got != (holds && !it.dropped || slices.Contains(it.answers, given)) {
 		w.Fatalf("%v under lease %d gave %v for %v, which is %+v", action, t.Lease, got, it.at, it.durableState)
 	}
-	if holds && action != brokerapi.Action_EXTEND {
+	if holds && !it.dropped && action != brokerapi.Action_EXTEND {
 		it.answers = append(it.answers, given)
 	}
 	switch {
-	case !holds:
-	case action == brokerapi.Action_ACK:
+	case !holds || it.dropped && action == brokerapi.Action_EXTEND:
+	case action == brokerapi.Action_ACK || it.dropped:
 		w.set(it, durableState{done: true})
 	case action == brokerapi.Action_RELEASE:
 		w.set(it, durableState{failures: it.failures})
 	case action == brokerapi.Action_EXTEND:
-		it.due = w.now.Add(w.leaseTime())
+		it.due = w.now.Add(time.Duration(w.queue.LeaseMs) * time.Millisecond)
 	default:
 		w.set(it, durableState{failures: it.failures + 1})
 	}
+	w.noteDropped()
 }
 
 func (w *world) wait(d time.Duration) {
 	w.now = w.now.Add(d)
 	w.ExpireLeases(time.Time{}, w.now)
-	w.PromoteRetries(w.now)
+	w.Advance(w.now)
 	for _, it := range w.items() {
 		if it.lease == 0 || !w.now.After(it.due) {
 			continue
 		}
-		if m := w.source(it.at.partition).open.at(it.at.offset); !m.alone || it.failures+1 < w.queue.MaxAttempts {
+		if it.dropped {
+			w.set(it, durableState{done: true})
+			continue
+		}
+		s := w.source(it.at.partition)
+		m := s.open.at(it.at.offset)
+		alone := m != nil && m.alone || (&meta.QueueCursor{Spans: s.retries}).SpanAt(it.at.offset).Alone
+		if !alone || it.failures+1 < w.queue.MaxAttempts {
 			it.failures++
 		}
 		w.set(it, durableState{failures: it.failures})
 	}
+	w.noteDropped()
 }
 
 // record has the metastore merge one command of up to so many changes.
-func (w *world) record(most int) {
-	n := min(most, maxCommandSpans, len(w.changes.list))
-	rest := w.changes.list[n:]
-	w.changes.list = w.changes.list[:n]
-	command, sequence := w.NextCommand()
-	w.changes.list = rest
+func (w *world) recordSome(most int) {
+	command, sequence := w.takeCommand(most)
 	w.recorded = sequence
 	if command == nil {
 		return
 	}
 	for _, c := range command.Changes {
-		var limit int64
-		for _, span := range c.Spans {
-			if span.First < limit || span.Limit <= span.First {
-				w.Fatalf("the metastore would refuse %v", c)
-			}
-			limit = span.Limit
+		if _, ok := meta.SpansOf(c); !ok || w.queue.Revision == 0 && len(c.Blocks) > 0 {
+			w.Fatalf("the metastore would refuse %v", c)
 		}
 		w.merge(&metaapi.Change{QueueCursor: c})
 	}
+	w.skipped += command.Skipped
 	q := *w.state.Queue(1)
+	q.Discarded = slices.DeleteFunc(slices.Clone(q.Discarded), func(job *metaapi.JobPlace) bool {
+		return slices.ContainsFunc(command.Discarded, job.Equals)
+	})
 	q.LettersChecked = max(q.LettersChecked, command.LettersChecked)
 	w.merge(&metaapi.Change{Queue: &q})
 	receipts := &metaapi.QueueReceipts{Queue: 1, Packed: command.Receipts, Keep: meta.QueueReceiptsKept}
@@ -270,7 +345,7 @@ func (w *world) record(most int) {
 
 func (w *world) recordAll() {
 	for w.recorded < w.Sequence() {
-		w.record(maxCommandSpans)
+		w.recordSome(maxCommandChanges)
 	}
 }
 
@@ -303,14 +378,14 @@ func (w *world) arrive(sent *write) bool {
 	w.store(meta.DeadLetters, sent.Batch)
 	for i, it := range sent.items {
 		letter := w.logs[0][first+i]
-		whole := letter.from == it.from && letter.key == it.key && letter.size == it.size
+		whole := letter.from == it.from && (letter.key == it.key && letter.size == it.size || it.lost && it.dropped)
 		if it.failures == 0 && !it.done || it.lease != 0 || !whole {
 			w.Fatalf("%v, which is %+v, was dead-lettered as %v", it.at, it.durableState, letter.from)
 		}
 		if it.letter != nil && !it.letter.lost {
 			w.Fatalf("%v has letters at %v and %v", it.at, it.letter.at, letter.at)
 		}
-		it.letter = letter
+		it.letter, letter.of = letter, it
 	}
 	return true
 }
@@ -328,6 +403,7 @@ func (w *world) deadLetter(tell bool) {
 			w.set(it, durableState{done: true})
 		}
 	}
+	w.noteDropped()
 }
 
 // checkLetters gives the dispatcher the dead letters that it has not checked.
@@ -359,20 +435,45 @@ func (w *world) redrive() {
 
 func (w *world) stored(it *item) durableState {
 	c := w.state.QueueCursor(1, it.at.partition)
-	for _, span := range c.Spans {
-		if span.First <= it.at.offset && it.at.offset < span.Limit {
-			return durableState{span.State == metaapi.SpanState_DONE, span.Lease, span.Failures}
+	if from, ok := c.ParkedFrom()[meta.HashKey([]byte(it.key))]; ok && it.key != "" {
+		if it.at.offset >= from {
+			return durableState{}
 		}
 	}
-	return durableState{done: it.at.offset < c.Offset}
+	span := c.SpanAt(it.at.offset)
+	stored := durableState{done: span.State == meta.Done || span.State == meta.Parked, failures: span.Failures}
+	if span.Lease != nil {
+		stored.lease = span.Lease.Number
+	}
+	return stored
+}
+
+func (w *world) newDispatcher() *Dispatcher {
+	d := New(Config{
+		Queue: w.state.Queue(1), Cursors: w.state.QueueCursors(1), Receipts: w.state.QueueReceipts(1),
+		ClusterTime: time.Time.UTC, Observer: unobserved{},
+	}, w.now)
+	d.bounds = w.limits
+	return d
+}
+
+// revise changes the queue's record as an operator's command does, and begins a new dispatcher.
+func (w *world) revise(change func(*metaapi.Queue)) {
+	q := *w.state.Queue(1)
+	q.Revision++
+	change(&q)
+	w.merge(&metaapi.Change{Queue: &q})
+	w.failOver()
 }
 
 // failOver begins a new dispatcher. What was not recorded was never confirmed, and may be undone.
 func (w *world) failOver() {
-	w.Dispatcher = New(w.state.Queue(1), w.state.QueueCursors(1), w.state.QueueReceipts(1), w.now, time.Time.UTC)
+	w.Dispatcher = w.newDispatcher()
 	for _, it := range w.items() {
 		stored := w.stored(it)
-		if it.sequence <= w.recorded && stored != it.durableState || stored.done && !it.done {
+		// A lost follower is passed without a record, and so comes back.
+		passedOver := it.lost && it.done && stored == durableState{}
+		if it.sequence <= w.recorded && stored != it.durableState && !passedOver || stored.done && !it.done {
 			w.Fatalf("%v is recorded as %+v, not %+v", it.at, stored, it.durableState)
 		}
 		forgotten := func(a appliedSettlement) bool { return !w.receipts.has(a.receipt(it.at.partition, it.at.offset)) }
@@ -380,7 +481,7 @@ func (w *world) failOver() {
 			w.Fatalf("%v is recorded without its answer, %+v", it.at, it.answers[i])
 		}
 		it.answers = slices.DeleteFunc(it.answers, forgotten)
-		it.durableState, it.sequence, it.due = stored, 0, w.now.Add(w.leaseTime())
+		it.durableState, it.sequence, it.due = stored, 0, w.now.Add(time.Duration(w.queue.LeaseMs)*time.Millisecond)
 	}
 	w.recorded = 0
 }
@@ -388,24 +489,28 @@ func (w *world) failOver() {
 // check compares the dispatcher with the items, and its counters with what they count.
 func (w *world) check() {
 	for _, it := range w.items() {
-		got := durableState{done: w.finished(it)}
-		if m := w.source(it.at.partition).open.at(it.at.offset); m != nil {
-			got.failures = m.failures
-			if m.state == leased {
-				got.lease = m.lease.number
-			}
-		}
-		if got != it.durableState {
+		if got := w.held(it); got != it.durableState && (!it.lost || got != durableState{} || !it.done) {
 			w.Fatalf("%v is %+v, not %+v", it.at, got, it.durableState)
 		}
 	}
+	w.checkKeys()
 	var counts [done]int
-	var unknownKeys, listed, held, pinned int
-	chunks, pins, workers := make(map[*chunk]bool), make(map[*chunk]bool), make(map[*worker]bool)
+	var unknownKeys, listed, held, readyAgain, readyUntried int
+	var pinned [purposes]int
+	type pin struct {
+		*chunk
+		purpose
+	}
+	chunks, pins, workers := make(map[*chunk]bool), make(map[pin]bool), make(map[*worker]bool)
 	for _, s := range w.sources {
 		for m := range s.open.all() {
 			counts[m.state]++
-			if m.keyUnknown {
+			if m.state == ready && m.tried {
+				readyAgain++
+			} else if m.state == ready && m.body != nil {
+				readyUntried++
+			}
+			if m.key == meta.UnknownKey && m.state != unplaced {
 				unknownKeys++
 			}
 			if m.state == leased && m.lease.worker != nil {
@@ -420,18 +525,52 @@ func (w *world) check() {
 			}
 			if m.needsBody() {
 				listed++
-				if !pins[c] {
-					pins[c], pinned = true, pinned+c.bytes
+				if p := (pin{c, m.purpose()}); !pins[p] {
+					pins[p], pinned[p.purpose] = true, pinned[p.purpose]+c.bytes
 				}
 			}
 		}
 	}
-	got := fmt.Sprint(w.counts, w.unknownKeys, len(w.readyRetries)+len(w.ready)+len(w.readyAlone)+len(w.deadLettering), w.bodies.bytes, w.bodies.pinnedBytes, len(w.leases.workers))
-	if want := fmt.Sprint(counts, unknownKeys, listed, held, pinned, len(workers)); got != want {
+	got := fmt.Sprint(w.counts, w.keys.unknown, len(w.readyRetries)+len(w.ready)+len(w.readyAlone)+len(w.deadLettering), w.bodies.bytes, w.bodies.pinned, len(w.leases.workers), w.readyAgain, w.readyUntried)
+	if want := fmt.Sprint(counts, unknownKeys, listed, held, pinned, len(workers), readyAgain, readyUntried); got != want {
 		w.Fatalf("the counters are %s, not %s", got, want)
 	}
-	if held > maxCachedBytes+maxPinnedBytes {
+	if held > maxCachedBytes+maxFreshBytes+maxLetterBytes {
 		w.Fatalf("the bodies take %d bytes", held)
 	}
-	w.Describe(w.now)
+	d := w.Describe(w.now.Add(time.Minute), StallTime)
+	if keys := d.BlockedKeys(w.now); int64(len(keys)) != min(d.BlockedCount, maxKeysShown) {
+		w.Fatalf("%d keys are blocked, and %d are listed", d.BlockedCount, len(keys))
+	}
 }
+
+// checkKeys compares each backlog's counts with the items. A lost follower counts until a scan has ended.
+func (w *world) checkKeys() {
+	var unread int64
+	for _, q := range w.keys.queues {
+		for _, b := range q.backlogs {
+			if q.head == nil && !w.keys.isRetrying(q.hash) && w.mayScan(b) && b.source.scanner.idle {
+				w.Fatalf("key %q has no head, and nothing will look for one in partition %d", q.prefix, b.source.partition)
+			}
+			var least, most int64
+			for _, it := range w.logs[b.source.partition+1] {
+				if meta.HashKey([]byte(it.key)) != q.hash || b.source.open.at(it.at.offset) != nil {
+					continue
+				}
+				if it.lost {
+					most++
+				} else if w.wasRead(it) && it.at.offset >= max(b.next, b.parkedAt) {
+					least, most = least+1, most+1
+				}
+			}
+			if unread += b.unread; b.recount == nil && (b.unread < least || b.unread > most) {
+				w.Fatalf("key %q has %d to %d unread followers in partition %d, and counts %d", q.prefix, least, most, b.source.partition, b.unread)
+			}
+		}
+	}
+	if unread != w.keys.unread {
+		w.Fatalf("%d followers are unread, and the count is %d", unread, w.keys.unread)
+	}
+}
+
+func (w *world) wasRead(it *item) bool { return w.source(it.at.partition).hasRead(it.at.offset) }

@@ -1,250 +1,311 @@
 package dispatch
 
-// This file says what the caller should read, takes in what it has read, and caches the messages' bodies.
+// This file says what the caller should read, and takes in what it has read.
 
 import (
-	"slices"
-
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/record"
 )
 
-const (
-	// OpenLimit is how many open messages pause reading. Reads that have begun may go on to twice that, which bounds
-	// the dispatcher's memory and what the metastore holds of the queue.
-	OpenLimit = 50_000
-	// Reading also pauses while maxPinnedBytes hold bodies that are about to be used.
-	maxPinnedBytes = 14 << 20
-	// Other bodies are evicted beyond maxCachedBytes, and read again when they are needed. So messages that wait behind
-	// a stuck key take little memory, however large they are.
-	maxCachedBytes = 24 << 20
-	// AddBatches ignores the batches that follow maxChunkBytes, since a small read may decompress to a large one.
-	maxChunkBytes = 4 << 20
+// A ReadKind is a reason to read a source.
+type ReadKind int
 
-	// These are the memory that each thing is counted as taking beside its bytes.
-	bodyOverhead   = 128
-	headerOverhead = 48
-	chunkOverhead  = 4 << 10
+// The kinds of read. ReadKinds is their number.
+const (
+	// Fresh reads new messages.
+	Fresh ReadKind = iota
+	// Reread supplies the bodies of open messages.
+	Reread
+	// Scan looks for the followers of parked keys.
+	Scan
+	ReadKinds
 )
 
-// WantsMessages reports whether new messages should be read.
-func (d *Dispatcher) WantsMessages() bool {
-	return d.unknownKeys == 0 && d.openCount() < OpenLimit && d.bodies.pinnedBytes < maxPinnedBytes
+// A Read is one request for a source's messages.
+type Read struct {
+	Kind      ReadKind
+	Partition int32
+	Offset    int64
 }
 
-// NextRead returns the first offset of a partition that has not been read, and whether it may be.
-func (d *Dispatcher) NextRead(partition int32) (offset int64, ok bool) {
-	s := d.source(partition)
-	return s.next, s.next < s.end
+const (
+	// AddBatches ignores the rest of a read once it has unpacked maxChunkBytes, since batches may be highly compressed.
+	maxChunkBytes = 4 << 20
+	// Reading pauses while so many changes wait for the metastore. It also bounds those that one read makes.
+	maxPendingChanges = 2 * maxCommandChanges
+)
+
+// hasRoom reports whether more messages may be made ready.
+func (d *Dispatcher) hasRoom() bool {
+	return d.keys.unknown == 0 && d.readyUntried < d.bounds.ready && len(d.changes.list) < maxPendingChanges &&
+		d.counts[leased]+d.counts[deadLettering] < d.bounds.leased
 }
 
-// NextReread returns the first offset of a partition whose body is needed and is not cached.
-func (d *Dispatcher) NextReread(partition int32) (offset int64, ok bool) {
-	// No new message is read until every inherited key is known, so rereads get the higher limit until then.
-	if d.bodies.pinnedBytes >= maxPinnedBytes && d.unknownKeys == 0 || d.bodies.pinnedBytes >= maxCachedBytes {
+// NextRead returns the offset from which a partition should be read for a reason, if it should be.
+func (d *Dispatcher) NextRead(kind ReadKind, partition int32) (offset int64, wanted bool) {
+	switch s := d.source(partition); kind {
+	case Fresh:
+		return s.next, d.wantsMessages(s)
+	case Reread:
+		return d.nextReread(s)
+	default:
+		return d.nextScan(s)
+	}
+}
+
+// FirstUnread returns the first offset of a partition that has not been read.
+func (d *Dispatcher) FirstUnread(partition int32) int64 { return d.source(partition).next }
+
+func (d *Dispatcher) wantsMessages(s *source) bool {
+	if s.partition == meta.DeadLetters && (s.next >= s.end || d.keys.redriven >= d.bounds.followers) {
+		return false
+	}
+	// Evicted jobs hold up only their own source, since that may be unreadable.
+	if s.evicted >= d.bounds.ready {
+		return false
+	}
+	return d.hasRoom() && d.bodies.pinned[forFresh] < maxFreshBytes && !d.followersFull() && !d.isFullAtFormat1()
+}
+
+func (d *Dispatcher) isFullAtFormat1() bool {
+	return d.format() < 2 && d.unfinished() >= int64(d.bounds.followers)
+}
+
+// nextReread returns an offset whose body is needed and is not cached.
+func (d *Dispatcher) nextReread(s *source) (offset int64, wanted bool) {
+	if d.bodies.pinned[forLetters] < maxLetterBytes {
+		offset, wanted = s.lettersToReread.first(func(offset int64) (wanted, later bool) {
+			m := s.open.at(offset)
+			return m != nil && m.body == nil && m.state == deadLettering, false
+		})
+		if wanted {
+			return offset, true
+		}
+	}
+	// No new message is read until every inherited key is known, so rereads get all the room until then.
+	limit := maxRereadBytes
+	if d.keys.unknown != 0 {
+		limit += maxFreshBytes
+	}
+	if d.bodies.pinned[forRereads] >= limit {
 		return 0, false
 	}
-	s := d.source(partition)
-	return s.toReread.first(func(offset int64) bool {
-		m := s.open.at(offset)
-		return m != nil && m.body == nil && !m.inGap && (m.needsBody() || m.keyUnknown)
+	return d.firstToReread(s)
+}
+
+func (d *Dispatcher) firstToReread(s *source) (offset int64, wanted bool) {
+	return s.toReread.first(func(offset int64) (wanted, later bool) {
+		switch m := s.open.at(offset); {
+		case m == nil || m.body != nil || m.inGap && m.state == leased:
+			return false, false
+		case m.state == unplaced:
+			return d.keys.unknown == 0, true
+		default:
+			return m.state == ready || m.key == meta.UnknownKey, false
+		}
 	})
 }
 
-// AddBatches takes in the result of a read. If fresh is true, the read began at NextRead and may open messages.
-// Otherwise it only gives bodies to those that are open.
-func (d *Dispatcher) AddBatches(partition int32, batches []*brokerapi.StoredBatch, fresh bool) (err error) {
-	s := d.source(partition)
-	c := &chunk{bytes: chunkOverhead}
-	for _, batch := range batches {
-		if err != nil || c.bytes >= maxChunkBytes {
-			break
+// AddBatches takes in the result of a read.
+func (d *Dispatcher) AddBatches(read Read, batches []*brokerapi.StoredBatch) (err error) {
+	u := unpacker{Dispatcher: d, read: read, source: d.source(read.Partition), reached: read.Offset}
+	u.chunk = d.bodies.begin(read.Kind)
+	d.changes.together(func() {
+		for _, batch := range batches {
+			if err != nil || u.bytes >= maxChunkBytes || u.stopped {
+				break
+			}
+			err = u.unpack(batch)
 		}
-		err = d.unpack(s, batch, c, fresh)
+		d.recordChangedBacklogs()
+	})
+	if u.removedTo > 0 {
+		d.AddGap(read, &brokerapi.Gap{FirstOffset: read.Offset, NextOffset: u.removedTo})
+	} else if read.Kind == Scan {
+		d.endScan(u.source, read.Offset, u.reached, nil)
 	}
-	if c.open == 0 {
-		return err
-	}
-	// Enqueuing a message pins its chunk, so this has to wait until the chunk's size is known.
-	for _, m := range c.messages {
-		if m.needsBody() {
-			d.enqueue(m)
-		}
-		d.joinKeyQueue(m)
-	}
-	d.bodies.add(c)
+	d.bodies.end(u.chunk)
 	return err
 }
 
-// unpack opens a batch's new messages, and adds to a chunk the bodies that open messages lack.
-func (d *Dispatcher) unpack(s *source, batch *brokerapi.StoredBatch, c *chunk, fresh bool) error {
-	bodies := make([]body, 0, min(record.Batch(batch.Batch).Count(), OpenLimit))
-	size := 0
-	defer func() { c.bytes += max(size, len(batch.Batch)) }()
+// An unpacker takes in the batches of one read.
+type unpacker struct {
+	*Dispatcher
+	read   Read
+	source *source
+	chunk  *chunk
+	// reached is the offset after the last record that has been looked at, and bytes is the size of those records.
+	reached int64
+	bytes   int
+	// stopped is set once there is no room for the next record.
+	stopped bool
+	// removedTo is set if compaction has removed the message that was to be read again, and those up to this offset. It
+	// waits for queues, but a restore may have taken this one back.
+	removedTo int64
+}
+
+func (u *unpacker) unpack(batch *brokerapi.StoredBatch) error {
+	size, kept := 0, len(u.chunk.messages)
+	defer func() {
+		u.bytes += size
+		// A body that is kept holds the memory of its whole batch.
+		if kept = len(u.chunk.messages) - kept; kept > 0 {
+			u.bodies.charge(u.chunk, max(size, len(batch.Batch))+kept*bodyOverhead)
+		}
+	}()
 	for r, err := range record.Batch(batch.Batch).Records() {
 		if err != nil {
 			return err
 		}
-		b := body{Record: r, appendTime: batch.AppendTime, chunk: c}
-		size += b.size()
-		from, ours := origin{s.partition, r.Offset}, true
-		if s.partition == meta.DeadLetters {
-			from, ours = b.unwrapLetter(d.queue.Name)
-		}
-		isNew := fresh && r.Offset == s.next && r.Offset < s.end && d.openCount() < 2*OpenLimit
-		var m *message
-		switch {
-		case !isNew:
-			m = s.open.at(r.Offset)
-		case ours:
-			m = d.open(s, r.Offset)
-		default:
-			d.changes.addSkipped(s, r.Offset, r.Offset+1)
-		}
-		if isNew {
-			s.next++
-			s.skipInherited()
-		}
-		if m != nil && m.body == nil {
-			bodies = append(bodies, b)
-			m.body = &bodies[len(bodies)-1]
-			m.origin, m.hasOrigin = from, true
-			c.messages = append(c.messages, m)
-			c.open++
+		b := body{Record: r, appendTime: batch.AppendTime}
+		size += b.size() - bodyOverhead + recordOverhead
+		if !u.stopped {
+			u.addRecord(&b, batch.Layout)
 		}
 	}
 	return nil
 }
 
-// joinKeyQueue puts a message whose body has just been read into its key's queue, if it needs one. A new message
-// becomes ready, unless an earlier one has its key. An inherited message keeps its state.
-func (d *Dispatcher) joinKeyQueue(m *message) {
-	keyed := d.queue.Ordered && m.body.Key != nil //mutant:key-order
+// addRecord gives a body to its message, which it opens first if the read calls for that.
+func (u *unpacker) addRecord(b *body, layout int32) {
+	s := u.source
+	from, ours := place{s.partition, b.Offset}, true
+	if s.partition == meta.DeadLetters {
+		from, ours = b.unwrapLetter(u.queue.Name)
+	}
+	if u.read.Kind == Fresh && b.Offset > s.next {
+		u.passRemoved(s, b.Offset)
+	} else if u.read.Kind != Fresh && u.reached == u.read.Offset && b.Offset > u.reached {
+		u.stopped, u.removedTo = true, b.Offset
+		return
+	}
+	isNew := u.read.Kind == Fresh && b.Offset == s.next && b.Offset < s.end
+	isScanned := u.read.Kind == Scan && b.Offset >= u.read.Offset && b.Offset < s.next
+	if (isNew || isScanned) && u.isOverfull() {
+		u.stopped = true
+		return
+	}
+	u.reached = max(u.reached, b.Offset+1)
+	m := s.open.at(b.Offset)
 	switch {
-	case m.keyUnknown:
-		m.keyUnknown = false
-		d.unknownKeys--
-		if keyed {
-			d.keyQueues.add(m, m.body.Key)
+	case isNew && ours:
+		m = u.addMessage(s, b.Offset, b.Key, layout)
+	case isNew:
+		u.changes.addDone(s, b.Offset, b.Offset+1)
+	case isScanned && m == nil:
+		m = u.scanRecord(s, u.read.Offset, b.Offset, b.Key, layout)
+	}
+	if isNew {
+		s.next++
+		s.skipInherited()
+		s.scanner.idle = s.scanner.idle && len(s.inherited) == 0 && s.next == b.Offset+1
+	}
+	if m != nil && m.body == nil && (m.state != unplaced || u.keys.unknown == 0) {
+		m.origin, m.hasOrigin = from, true
+		u.addBody(m, b)
+	}
+}
+
+// isOverfull reports whether reads that were in flight have taken the dispatcher as far past its bounds as it may go.
+func (u *unpacker) isOverfull() bool {
+	unparked := u.keys.redriven
+	if u.format() < 2 {
+		unparked = u.counts[following]
+	}
+	return u.readyUntried >= 2*u.bounds.ready || unparked >= 2*u.bounds.followers ||
+		len(u.changes.list)+len(u.keys.changed) >= 2*maxPendingChanges
+}
+
+func (u *unpacker) addBody(m *message, b *body) {
+	u.countIfReady(m, -1)
+	u.bodies.add(u.chunk, m, b)
+	u.countIfReady(m, 1)
+	if m.needsBody() {
+		u.enqueue(m)
+	}
+	if m.key == meta.UnknownKey {
+		m.key = u.hashOf(b.Key)
+		if m.state != unplaced {
+			u.keys.unknown--
+			u.makeHead(m)
 		}
-	case m.state == behindKey && m.keyQueue == nil: // The message is new.
-		first := true
-		if keyed {
-			first = d.keyQueues.add(m, m.body.Key)
-		}
-		if first {
-			d.setState(m, ready)
-		}
+	}
+	switch {
+	case m.state == unplaced:
+		u.place(m)
+	case m.state == following && m.keyQueue.head == nil:
+		u.advanceKey(m.keyQueue)
 	}
 }
 
 // AddGap is AddBatches for a read that found a gap. It returns how many offsets that makes done.
-func (d *Dispatcher) AddGap(partition int32, gap *brokerapi.Gap, fresh bool) (skipped int64) {
-	if fresh {
-		skipped = d.skipUnread(d.source(partition), gap)
-	} else {
-		skipped = d.finishUnreadable(d.source(partition), gap)
+func (d *Dispatcher) AddGap(read Read, gap *brokerapi.Gap) (skipped int64) {
+	switch s := d.source(read.Partition); read.Kind {
+	case Fresh:
+		if gap.Reason == brokerapi.GapReason_COMPACTED {
+			d.passRemoved(s, gap.NextOffset)
+			return 0
+		}
+		return d.skipUnread(s, gap)
+	case Reread:
+		return d.finishUnreadable(s, gap)
+	default:
+		d.endScan(s, gap.FirstOffset, gap.NextOffset, gap)
+		return 0
 	}
-	d.changes.gapOffsets += skipped
+}
+
+// skipUnread moves a source past a gap, and counts as skipped the offsets that this makes done.
+func (d *Dispatcher) skipUnread(s *source, gap *brokerapi.Gap) (skipped int64) {
+	if gap.FirstOffset > s.next {
+		return 0
+	}
+	d.changes.together(func() {
+		if skipped = d.passRemoved(s, gap.NextOffset); skipped > 0 {
+			d.changes.add(change{kind: skipChange, skipped: skipped})
+		}
+	})
 	return skipped
 }
 
-// skipUnread moves a source past a gap, and makes done the gap's offsets that were not inherited.
-func (d *Dispatcher) skipUnread(s *source, gap *brokerapi.Gap) (skipped int64) {
-	limit := min(gap.NextOffset, s.end)
-	for gap.FirstOffset <= s.next && s.next < limit {
+// passRemoved moves a source up to an offset, past some that have no messages. It makes done those that were not
+// inherited, and returns their number.
+func (d *Dispatcher) passRemoved(s *source, limit int64) (passed int64) {
+	for limit = min(limit, s.end); s.next < limit; s.skipInherited() {
 		next := limit
 		if len(s.inherited) > 0 {
 			next = min(limit, s.inherited[0].First)
 		}
-		d.changes.addSkipped(s, s.next, next)
-		skipped += next - s.next
-		s.next = next
-		s.skipInherited()
+		d.changes.addDone(s, s.next, next)
+		passed += next - s.next
+		s.next, s.scanner.idle = next, false
 	}
-	return skipped
+	return passed
 }
 
-// finishUnreadable makes done the open messages in a gap whose bodies are not cached.
+// finishUnreadable makes done the open messages in a gap whose bodies are not cached. A follower waits for its turn.
 func (d *Dispatcher) finishUnreadable(s *source, gap *brokerapi.Gap) (finished int64) {
 	for m := range s.open.all() {
 		switch {
-		case m.body != nil || m.offset < gap.FirstOffset || m.offset >= gap.NextOffset:
+		case m.body != nil || m.offset < gap.FirstOffset || m.offset >= gap.NextOffset || m.state == following:
 		case m.state == leased:
 			// Its worker still has a copy, so its key is not free yet.
 			m.inGap = true
+		case m.discarded && m.hasOrigin:
+			// Its letter may be stored, or on its way. Only a conditional write finds that out, and keeps a late one out.
+			c := d.bodies.begin(Reread)
+			d.bodies.add(c, m, new(body))
+			m.inGap = true
+			d.enqueue(m)
+			d.bodies.end(c)
 		default:
-			d.finish(m)
+			d.changes.together(func() {
+				d.changes.add(change{kind: skipChange, skipped: 1})
+				d.finish(m)
+			})
 			finished++
 		}
 	}
 	return finished
-}
-
-// A body is a message as its worker gets it.
-type body struct {
-	record.Record
-	appendTime int64
-	chunk      *chunk
-}
-
-func (b *body) size() int { return b.Size() + bodyOverhead + headerOverhead*len(b.Headers) }
-
-// A chunk is the bodies of one read. They share memory, so they are evicted together.
-type chunk struct {
-	messages []*message
-	bytes    int
-	// open counts the messages that are not done, and pins those that need their bodies.
-	open, pins int
-}
-
-// A bodyCache holds the chunks, oldest first. It evicts only those without pins.
-type bodyCache struct {
-	chunks             []*chunk
-	bytes, pinnedBytes int
-}
-
-// add caches a chunk, and evicts the oldest unpinned chunks while the cache is over its limit. Eviction sets a chunk's
-// open count to 0, so the list drops both the chunks evicted here and those that remove has evicted.
-func (bc *bodyCache) add(c *chunk) {
-	bc.bytes += c.bytes
-	bc.chunks = slices.DeleteFunc(append(bc.chunks, c), func(c *chunk) bool {
-		if bc.bytes > maxCachedBytes && c.pins == 0 {
-			bc.evict(c)
-		}
-		return c.open == 0
-	})
-}
-
-// remove drops the body of a message that is done.
-func (bc *bodyCache) remove(m *message) {
-	if m.body == nil {
-		return
-	}
-	c := m.body.chunk
-	m.body = nil
-	if c.open--; c.open == 0 {
-		bc.evict(c)
-	}
-}
-
-func (bc *bodyCache) evict(c *chunk) {
-	for _, m := range c.messages {
-		m.body = nil
-	}
-	bc.bytes -= c.bytes
-	*c = chunk{}
-}
-
-func (bc *bodyCache) pin(c *chunk) {
-	if c.pins++; c.pins == 1 {
-		bc.pinnedBytes += c.bytes
-	}
-}
-
-func (bc *bodyCache) unpin(c *chunk) {
-	if c.pins--; c.pins == 0 {
-		bc.pinnedBytes -= c.bytes
-	}
 }
