@@ -162,7 +162,7 @@ func (p *Partition) countHiddenInCache(ctx context.Context, r readableLedger, fr
 		if from >= end {
 			break
 		}
-		outcome, err := p.outcomeOf(ctx, batch)
+		outcome, err := p.outcomeOf(ctx, r.id, batch)
 		if err != nil {
 			return 0, false
 		}
@@ -197,7 +197,7 @@ func (p *Partition) hiddenBelow(ctx context.Context, offset int64) (int64, error
 	}
 	hidden := producers.Transactions.Hidden
 	for _, open := range producers.Transactions.Open {
-		outcome, err := p.outcomeAt(ctx, open.Producer, max(open.First, r.FirstOffset))
+		outcome, err := p.outcomeAt(ctx, r.id, open.Producer, max(open.First, r.FirstOffset))
 		if err != nil {
 			return 0, err
 		}

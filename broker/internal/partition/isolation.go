@@ -27,8 +27,9 @@ const (
 
 var errReplaced = errors.New("its ledger has just been trimmed or rewritten")
 
-// isolate leaves in a result only the batches that a reader may see. If that is none, the result becomes a gap.
-func (p *Partition) isolate(ctx context.Context, result *brokerapi.Fetched, at *brokerapi.Position) {
+// isolate leaves in a result only those of a ledger's batches that a reader may see. If that is none, the result
+// becomes a gap.
+func (p *Partition) isolate(ctx context.Context, ledger int64, result *brokerapi.Fetched, at *brokerapi.Position) {
 	isTransactional := func(b *brokerapi.StoredBatch) bool { return record.Batch(b.Batch).IsTransactional() }
 	if !slices.ContainsFunc(result.Batches, isTransactional) {
 		return
@@ -41,7 +42,7 @@ func (p *Partition) isolate(ctx context.Context, result *brokerapi.Fetched, at *
 		if batch.BaseOffset() >= result.EndOffset {
 			break
 		}
-		outcome, err := p.outcomeOf(ctx, batch)
+		outcome, err := p.outcomeOf(ctx, ledger, batch)
 		if err != nil {
 			result.Batches, result.Error = nil, p.errUnreadable(err)
 			return
@@ -67,27 +68,28 @@ func (p *Partition) isolate(ctx context.Context, result *brokerapi.Fetched, at *
 	}
 }
 
-// outcomeOf returns the outcome of a batch that is below the stable offset. A batch that is in no transaction counts as
-// committed, and a marker as aborted.
-func (p *Partition) outcomeOf(ctx context.Context, batch record.Batch) (record.Outcome, error) {
+// outcomeOf returns the outcome of a ledger's batch that is below the stable offset. A batch that is in no transaction
+// counts as committed, and a marker as aborted.
+func (p *Partition) outcomeOf(ctx context.Context, ledger int64, batch record.Batch) (record.Outcome, error) {
 	switch {
 	case !batch.IsTransactional():
 		return record.Committed, nil
 	case batch.IsMarker():
 		return record.Aborted, nil
 	}
-	return p.outcomeAt(ctx, batch.Producer(), batch.End()-1)
+	return p.outcomeAt(ctx, ledger, batch.Producer(), batch.End()-1)
 }
 
-// outcomeAt returns the outcome of the transaction that a producer had open at an offset.
-func (p *Partition) outcomeAt(ctx context.Context, producer, offset int64) (outcome record.Outcome, _ error) {
+// outcomeAt returns the outcome of the transaction that a producer had open at an offset of a ledger. It fails if that
+// ledger has left the log, since the one that replaced it knows nothing of the aborted batches.
+func (p *Partition) outcomeAt(ctx context.Context, ledger, producer, offset int64) (outcome record.Outcome, _ error) {
 	// number is set once the transaction is known to go on past a ledger.
 	var number int64
 	defer func() { p.log.addOutcome(number, outcome) }()
 	for from := offset; ; {
 		v := p.log.viewIndex(from)
 		switch {
-		case v.Extent == nil || from == offset && offset < v.FirstOffset || from > offset && v.rewritten:
+		case v.Extent == nil || from == offset && v.id != ledger || from > offset && v.rewritten:
 			return record.Undecided, errReplaced
 		case v.rewritten:
 			return record.Committed, nil

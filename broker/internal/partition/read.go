@@ -84,7 +84,7 @@ func (p *Partition) tryRead(ctx context.Context, at *brokerapi.Position, maxByte
 			result.Batches, result.Gap, result.Error = p.readBookies(ctx, r, offset, maxBytes)
 		}
 		if at.Isolation != brokerapi.Isolation_UNCOMMITTED {
-			p.isolate(ctx, result, at)
+			p.isolate(ctx, r.id, result, at)
 		}
 		if len(result.Batches) > 0 && record.Batch(result.Batches[0].Batch).BaseOffset() < status.start {
 			p.cutFirstBatch(result, status.start)

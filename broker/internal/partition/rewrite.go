@@ -120,7 +120,7 @@ func (c *cleaner) batches(ctx context.Context, l *metaapi.Ledger, from int64) it
 				if next = e.id + 1; !e.HasBatch() || e.End() <= from {
 					continue
 				}
-				outcome, err := c.outcomeOf(ctx, e.payload)
+				outcome, err := c.outcomeOf(ctx, l.ID, e.payload)
 				if outcome != record.Committed { //mutant:rewrite-aborted
 					e.payload = nil
 				}
