@@ -620,7 +620,7 @@ struct Offsets {
   8: string stall
   /** With a query's `timestamp`, that of the message at `offset`. It is unset if no message has been found. */
   9: optional i64 timestamp
-  /** The offset after the last message. It is below `end_offset` only if the partition ends with a gap. */
+  /** Where the stored offsets end. It is below `end_offset` only if the partition ends with a gap of lost offsets. */
   10: i64 message_end
   /** The stored bytes of one replica. */
   11: i64 stored_bytes

@@ -59,10 +59,13 @@ func TestAFetchPassesWhatCompactionHasRemoved(t *testing.T) {
 	f.store(batchOf(entry("x", "a"), entry("y", "b"), entry("x", "c"), entry("z", "d"), entry("x", "e"), record.Record{Key: []byte("z")}))
 	f.Until("the tombstone is gone", func() bool {
 		testkit.Check(t, f.Client().CompactTopic(t.Context(), "orders"))
-		return f.listOffset(-1)[0] == 5
+		f.want("the latest offset", f.listOffset(-1)[0], 6)
+		return len(f.ReadAll(f.topic)) == 2
 	})
-	f.want("from the start", f.fetch(f.conn, fetchRequest(0)), "[0 0-5 [1:b 4:e]]")
-	f.want("at the last message's end", f.fetch(f.conn, fetchRequest(5)), "[0 0-5 []]")
+	f.want("from the start", f.fetch(f.conn, fetchRequest(0)), "[0 0-6 [1:b 4:e]]")
+	filler := testcluster.Ask[*kmsg.FetchResponse](f.conn, fetchRequest(5)).Topics[0].Partitions[0]
+	f.want("at the last message's end", filler.RecordBatches, []byte(record.NewFiller(5, 6)))
+	f.want("at the end", f.fetch(f.conn, fetchRequest(6)), "[0 0-6 []]")
 	f.store(batchOf(entry("w", "f")))
 	f.want("after the next message", f.fetch(f.conn, fetchRequest(5)), "[0 0-7 [6:f]]")
 	f.want("gaps crossed", f.owner.Metric("quire_broker_kafka_gaps_total"), 0)

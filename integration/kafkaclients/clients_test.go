@@ -28,6 +28,7 @@ type settings map[string]string
 //
 //	produce TOPIC            writes each line KEY:VALUE of its input, with the header origin=test
 //	consume TOPIC N          prints the first N messages as "KEY:VALUE HEADERS"
+//	drain TOPIC              prints partition 0 in that way, until it is at the latest offset
 //	group TOPIC GROUP N      does so as a member of a group, and commits
 //	offset TOPIC TIMESTAMP   prints the first offset of partition 0 that is as late, or -1
 type tool struct {
@@ -57,6 +58,8 @@ func kcatCommand(t *testing.T, s settings, args ...string) *procs.Command {
 		flags = append(flags, "-P", "-t", topic, "-K", ":", "-H", "origin=test")
 	case "consume":
 		flags = append(flags, "-C", "-t", topic, "-c", args[2], "-f", format)
+	case "drain":
+		flags = append(flags, "-C", "-t", topic, "-e", "-f", format)
 	case "group":
 		flags = append(flags, "-X", "auto.offset.reset=earliest", "-c", args[3], "-f", format, "-G", args[2], topic)
 	case "offset":
@@ -178,6 +181,7 @@ func TestClients(t *testing.T) {
 		with(t, c, tool, "resumes from a commit", resumeFromCommit)
 		with(t, c, tool, "finds offsets by time", findOffsetsByTime)
 		with(t, c, tool, "reads a compacted topic", readCompacted)
+		with(t, c, tool, "reads a topic that compaction has emptied", readEmptied)
 	}
 	with(t, c, kcat, "lists the cluster", listCluster)
 	with(t, c, kafkaPython, "administers", administer)
@@ -223,16 +227,29 @@ func readCompacted(f *fixture) {
 	f.settings["compression.codec"] = "zstd"
 	f.command("produce", f.topic).Input("gone:0\nfirst:1\n" + messages(1, 500) + "middle:2\n" + messages(501, 1000)).Output()
 	f.writeWithQuire(messages(1001, 1100))
-	f.quire("produce", f.topic, "--format", "json").Input(`{"key":"gone","value":null}`).Output()
-	testkit.Until(f.t, "the tombstone is gone", func() bool {
-		f.quire("topic", "compact", f.topic).Output()
-		return !strings.Contains(f.readWithQuire(), "gone")
-	})
+	f.deleteKey("gone")
 	kept := "first:1\nmiddle:2\n" + messages(1085, 1100)
+	f.wantMessages(f.command("drain", f.topic).Output(), kept)
 	f.wantMessages(f.command("group", f.topic, f.topic, "18").Output(), kept)
 	f.writeWithQuire("last:3\n")
 	f.wantMessages(f.command("group", f.topic, f.topic, "1").Output(), "last:3\n")
 	f.wantMessages(f.command("consume", f.topic, "19").Output(), kept+"last:3\n")
+}
+
+func readEmptied(f *fixture) {
+	f.quire("topic", "create", f.topic, "--compact", "--tombstone-retention", "1s").Output()
+	f.writeWithQuire("gone:0\n")
+	f.deleteKey("gone")
+	f.wantMessages(f.command("drain", f.topic).Output(), "")
+}
+
+// deleteKey returns once compaction has removed the key's tombstone too.
+func (f *fixture) deleteKey(key string) {
+	f.quire("produce", f.topic, "--format", "json").Input(fmt.Sprintf(`{"key":%q,"value":null}`, key)).Output()
+	testkit.Until(f.t, "the tombstone is gone", func() bool {
+		f.quire("topic", "compact", f.topic).Output()
+		return !strings.Contains(f.readWithQuire(), key)
+	})
 }
 
 func writeWithIdempotence(f *fixture) {

@@ -1,6 +1,9 @@
 package record
 
-import "encoding/binary"
+import (
+	"encoding/binary"
+	"math"
+)
 
 // An Outcome is how a transaction has ended. Snapshots store these values.
 type Outcome int8
@@ -43,6 +46,19 @@ func NewMarker(id int64, epoch int16, outcome Outcome, timestamp int64) Batch {
 	b := builder.Build(Uncompressed)
 	b.putInt16(atAttributes, controlBit)
 	b.SetTransactional(id, epoch, -1)
+	return b
+}
+
+// NewFiller returns a batch that takes a Kafka consumer from one offset to a later one, and gives it no message.
+//
+// Kafka would send a batch with no records, at which kafka-python 2.0 fails. That client and kafka-go also take a
+// marker for a message. So this is a marker just below the first offset, which they skip, in a batch that reaches on.
+func NewFiller(first, end int64) Batch {
+	base := max(first-1, end-math.MaxInt32)
+	b := NewMarker(-1, -1, Committed, 0)
+	b.SetBaseOffset(base)
+	b.putInt32(atLastDelta, int32(end-1-base))
+	b.SetProducer(-1, -1)
 	return b
 }
 

@@ -11,6 +11,7 @@ import (
 	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/limits"
+	"github.com/quire-mq/quire/internal/record"
 	"github.com/quire-mq/quire/internal/rpc/rpcserver"
 	"github.com/quire-mq/quire/internal/rpc/wire"
 )
@@ -248,8 +249,8 @@ func (f *fetch) fitToLimits() {
 	}
 }
 
-// findBounds learns each partition's start and end. The end is that of the messages, since a client that reads up to
-// the end would never get past a gap that no message follows.
+// findBounds learns each partition's start and end. The end is that of the ledgers, since a gap after them may be too
+// long for a batch to take a client past it. A client that has found no message on its way gets a filler.
 func (f *fetch) findBounds(ctx context.Context) {
 	for i, found := range f.seek(ctx, false) {
 		if found.Error != nil {
@@ -260,8 +261,10 @@ func (f *fetch) findBounds(ctx context.Context) {
 		if found.UncommittedEnd != nil {
 			r.end = *found.UncommittedEnd
 		}
-		switch {
+		switch passed := min(r.position.Offset, r.end); {
 		case r.code != 0:
+		case len(r.batches) == 0 && passed > r.wanted.FetchOffset:
+			r.batches = []*brokerapi.StoredBatch{{Batch: record.NewFiller(r.wanted.FetchOffset, passed)}}
 		case r.position.Offset >= r.end && found.UncommittedEnd == nil:
 			r.stable, r.end = r.wanted.FetchOffset, r.wanted.FetchOffset
 		case r.position.Offset >= r.stable:

@@ -45,8 +45,8 @@ type logStatus struct {
 	refusal *fault.Error
 	// The offsets from start up to end that are in no ledger are a gap.
 	start, end int64
-	// messageEnd is the offset after the last message, or start if there is none.
-	messageEnd int64
+	// ledgersEnd is where the last ledger ends, or start if there is none. Compaction does not move it.
+	ledgersEnd int64
 	// removals counts the times that ledgers have left the log. A read of one that has left may fail.
 	removals int64
 	// undecided is the oldest transaction that has messages here and has not ended, or nil.
@@ -117,24 +117,14 @@ func (l *log) update(change func()) {
 func (l *log) open(start, end int64, chain []*metaapi.Ledger) {
 	l.update(func() {
 		l.logStatus = logStatus{ready: true, start: max(l.start, start), end: end}
+		l.ledgersEnd = l.start
 		for _, closed := range chain {
 			if closed.Extent.EndOffset > max(closed.Extent.FirstOffset, l.start) {
-				l.ledgers = append(l.ledgers, readable(closed, closed.Extent))
+				l.ledgers, l.ledgersEnd = append(l.ledgers, readable(closed, closed.Extent)), closed.Extent.EndOffset
 			}
 		}
-		l.findMessageEnd()
 		l.findUndecided()
 	})
-}
-
-func (l *log) findMessageEnd() {
-	l.messageEnd = l.start
-	for _, r := range slices.Backward(l.ledgers) {
-		if r.messageEnd() > r.FirstOffset {
-			l.messageEnd = max(l.start, r.messageEnd())
-			return
-		}
-	}
 }
 
 // extend makes more of the ledger being written readable.
@@ -147,7 +137,7 @@ func (l *log) extend(r readableLedger, transactions *dedup.Transactions) {
 			l.ledgers = l.ledgers[:n-1]
 		}
 		l.ledgers = append(l.ledgers, r)
-		l.end, l.messageEnd = r.EndOffset, r.EndOffset
+		l.end, l.ledgersEnd = r.EndOffset, r.EndOffset
 		if l.writing = r.id; transactions != l.transactions {
 			l.transactions = transactions
 			l.findUndecided()
@@ -158,7 +148,7 @@ func (l *log) extend(r readableLedger, transactions *dedup.Transactions) {
 // advanceStart hides the offsets below start.
 func (l *log) advanceStart(start int64) {
 	l.update(func() {
-		l.start, l.messageEnd = max(l.start, start), max(l.messageEnd, start)
+		l.start, l.ledgersEnd = max(l.start, start), max(l.ledgersEnd, start)
 		l.ledgers = slices.DeleteFunc(l.ledgers, func(r readableLedger) bool { return r.EndOffset <= start })
 		l.removals++
 	})
@@ -174,7 +164,6 @@ func (l *log) replace(output readableLedger) {
 		limit := sort.Search(len(l.ledgers), func(i int) bool { return l.ledgers[i].FirstOffset >= output.EndOffset })
 		l.ledgers = slices.Replace(l.ledgers, first, limit, output)
 		l.removals++
-		l.findMessageEnd()
 	})
 }
 

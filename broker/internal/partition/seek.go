@@ -31,7 +31,7 @@ func (p *Partition) trySeek(ctx context.Context, query *brokerapi.SeekQuery) *br
 	}
 	end := status.endFor(query.Isolation)
 	result := &brokerapi.Offsets{StartOffset: status.start, EndOffset: end, Offset: end}
-	result.MessageEnd, result.StoredBytes = min(status.messageEnd, end), p.log.bytes()
+	result.MessageEnd, result.StoredBytes = min(status.ledgersEnd, end), p.log.bytes()
 	if status.undecided != nil {
 		result.OpenTransaction, result.UncommittedEnd = p.describeOpen(status.undecided), &status.end
 	}

@@ -48,7 +48,11 @@ def show(consumer, count):
     for _ in range(int(count)):
         while (m := poll(consumer)) is None:
             pass
-        print(f"{m.key().decode()}:{m.value().decode()}", ",".join(f"{k}={v.decode()}" for k, v in m.headers()))
+        print_message(m)
+
+
+def print_message(m):
+    print(f"{m.key().decode()}:{m.value().decode()}", ",".join(f"{k}={v.decode()}" for k, v in m.headers()))
 
 
 def consume(topic, count):
@@ -56,6 +60,16 @@ def consume(topic, count):
     consumer.poll(0)  # This asks for the token, if there is one.
     consumer.assign([TopicPartition(topic, p) for p in consumer.list_topics(topic).topics[topic].partitions])
     show(consumer, count)
+    consumer.close()
+
+
+def drain(topic):
+    consumer = new_consumer("unused", {"enable.partition.eof": True})
+    consumer.assign([TopicPartition(topic, 0)])
+    while not (m := consumer.poll()).error():
+        print_message(m)
+    assert m.error().code() == KafkaError._PARTITION_EOF, m.error()
+    assert m.offset() == consumer.get_watermark_offsets(TopicPartition(topic, 0))[1], m.offset()
     consumer.close()
 
 

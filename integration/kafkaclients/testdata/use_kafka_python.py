@@ -56,6 +56,16 @@ def consume(topic, count):
     consumer.close()
 
 
+def drain(topic):
+    consumer, partition = KafkaConsumer(**common, auto_offset_reset="earliest"), TopicPartition(topic, 0)
+    consumer.assign([partition])
+    end = consumer.end_offsets([partition])[partition]
+    while consumer.position(partition) < end:
+        messages = consumer.poll(100).get(partition, [])
+        show(messages, len(messages))
+    consumer.close()
+
+
 def group(topic, name, count):
     consumer = KafkaConsumer(topic, **common, group_id=name, auto_offset_reset="earliest", enable_auto_commit=False)
     show(consumer, count)

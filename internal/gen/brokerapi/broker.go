@@ -9725,7 +9725,7 @@ func (p *SeekRequest) String() string {
 //   - BacklogBytes: About how many stored bytes those messages take.
 //   - Stall: Why the partition refuses writes; empty if it takes them.
 //   - Timestamp: With a query's `timestamp`, that of the message at `offset`. It is unset if no message has been found.
-//   - MessageEnd: The offset after the last message. It is below `end_offset` only if the partition ends with a gap.
+//   - MessageEnd: Where the stored offsets end. It is below `end_offset` only if the partition ends with a gap of lost offsets.
 //   - StoredBytes: The stored bytes of one replica.
 //   - OpenTransaction: Set while a transaction is open in the partition, with the next offset to be written.
 //   - UncommittedEnd
