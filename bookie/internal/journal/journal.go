@@ -18,7 +18,7 @@
 //
 // To follow an append, read append.go; to follow a read, read.go. These parts each run on a goroutine of their own:
 //
-//	writer     append.go      commits groups, and rolls from one segment to the next (roll.go)
+//	writer     writer.go      commits groups, and rolls from one segment to the next (roll.go)
 //	preparer   segment.go     makes the next segment for the writer, and keeps the reserve of spare files filled
 //	sealer     checkpoint.go  saves the index of each full segment, and then a checkpoint of the table
 //	reclaimer  compact.go     frees dead segments, compacts sparse ones, and erases dead entries (erase.go)

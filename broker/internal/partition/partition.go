@@ -6,7 +6,7 @@
 //   - Any goroutine may use the Partition itself. Producers add to its append queue, and readers look at its log, the
 //     index of what is acknowledged. Each of the two has a lock.
 //   - The owner's task runs the takeover (takeover.go), and then writes a chain of ledgers (roll.go), each through an
-//     appender (append.go). Only it touches the owner, takeover, appender and roller, so they have no lock.
+//     appender (appender.go). Only it touches the owner, takeover, appender and roller, so they have no lock.
 //   - The trimmer (retention.go) has a task and state of its own. So has the cleaner (cleaner.go), in a partition that
 //     is compacted or has been truncated.
 //
