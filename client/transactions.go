@@ -51,6 +51,7 @@ type TransactorConfig struct {
 	// a minute, and the most is 15.
 	Timeout time.Duration
 	// Producer tunes the sending to each topic. Acks must be AcksQuorum or AcksAll, and AllowDuplicates must be false.
+	// Linger defaults to 20 ms here. Neither Tx.Flush nor a commit waits for it.
 	Producer ProducerConfig
 }
 

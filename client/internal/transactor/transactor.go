@@ -26,6 +26,9 @@ const (
 	abortGrace = 2 * conn.StallTimeout
 	// producerIdle is how long a topic's producer is kept while transactions do not use it.
 	producerIdle = time.Minute
+	// defaultLinger lets batches fill, although each transaction begins with an empty buffer. It delays no commit, since
+	// a flush ends it, and nobody can read the messages before the commit.
+	defaultLinger = 20 * time.Millisecond
 )
 
 var (
@@ -66,6 +69,7 @@ type topicProducer struct {
 
 func (p *Pool) newTransactor(cfg Config) *Transactor {
 	cfg.Producer.Transactional = true
+	cfg.Producer.Linger = cmp.Or(cfg.Producer.Linger, defaultLinger)
 	return &Transactor{pool: p, cfg: cfg, turn: make(chan struct{}, 1), producers: make(map[string]*topicProducer)}
 }
 
