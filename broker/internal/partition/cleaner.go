@@ -44,6 +44,8 @@ type cleaner struct {
 	retryAt   time.Time
 	// busySince is when it last went on after a rest.
 	busySince time.Time
+	// messages counts those that it has read.
+	messages int
 }
 
 func (p *Partition) needsCleaner() (needs bool) {

@@ -24,9 +24,11 @@ const (
 	// A cleaner reads readBytes at a time, and has about writeBytes on their way to the bookies.
 	readBytes  = 1 << 20
 	writeBytes = 256 << 10
-	// After working for busyTime a cleaner rests for as long, so that appends and reads have most of the broker.
-	busyTime = 2 * time.Millisecond
-	maxRest  = 100 * time.Millisecond
+	// After working for busyTime a cleaner rests for as long, so that appends and reads have most of the broker. A batch
+	// may take many times busyTime, so the cleaner also looks at the time after every restInterval messages.
+	busyTime     = time.Millisecond
+	maxRest      = 100 * time.Millisecond
+	restInterval = 128
 )
 
 // rewrite replaces some neighbouring ledgers with one that has their messages from start on, if keep accepts them. keep
@@ -81,6 +83,7 @@ func (c *cleaner) copyKept(
 			continue
 		}
 		kept, err := record.Batch(e.payload).Filter(func(r *record.Record) bool {
+			c.countMessage(ctx)
 			if r.Offset < o.last.LedgerOffset || !keep(r) {
 				return false
 			}
@@ -155,6 +158,7 @@ func (c *cleaner) records(
 					continue
 				}
 				for r, err = range record.Batch(e.payload).Records() {
+					c.countMessage(ctx)
 					if err == nil && r.Offset < from {
 						continue
 					}
@@ -164,6 +168,12 @@ func (c *cleaner) records(
 				}
 			}
 		}
+	}
+}
+
+func (c *cleaner) countMessage(ctx context.Context) {
+	if c.messages++; c.messages%restInterval == 0 {
+		c.rest(ctx)
 	}
 }
 
