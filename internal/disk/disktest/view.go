@@ -3,6 +3,7 @@ package disktest
 import (
 	"io"
 	"io/fs"
+	"math/bits"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -252,8 +253,19 @@ func (f *file) WriteAt(data []byte, at int64) (n int, err error) {
 	}
 	err = f.try(Write, f.path,
 		f.whileOpen(func(d *Disk) error { return write(d, data) }),
-		func(d *Disk) { _ = write(d, data[:d.rand.IntN(len(data)+1)]) })
+		func(d *Disk) { _ = write(d, f.cutShort(data, at, d.rand.IntN(len(data)+1))) })
 	return n, err
+}
+
+// cutShort returns about size bytes of a write. A real write stops between sectors. This one may stop at any byte, but
+// for one that it would leave wrong in a single bit or in none: nothing could tell that tear from a flipped bit.
+func (f *file) cutShort(data []byte, at int64, size int) []byte {
+	old := make([]byte, len(data))
+	f.inode.read(old, at)
+	for 0 < size && size < len(data) && bits.OnesCount8(old[size]^data[size]) < 2 {
+		size--
+	}
+	return data[:size]
 }
 
 func (f *file) Size() (size int64, err error) {
