@@ -284,6 +284,7 @@ func (f fixture) interruptCompaction() (release func()) {
 }
 
 func TestAnOutputThatIsAbandonedIsDeletedAndItsInputsStay(t *testing.T) {
+	t.Parallel()
 	for name, interrupt := range map[string]func(fixture, func()){
 		"the owner dies": func(f fixture, release func()) {
 			output := f.output().ID
@@ -311,6 +312,7 @@ func TestAnOutputThatIsAbandonedIsDeletedAndItsInputsStay(t *testing.T) {
 }
 
 func TestARestoreFindsWhatWasCompactedSinceTheBackup(t *testing.T) {
+	t.Parallel()
 	for _, duringCompaction := range []bool{false, true} {
 		t.Run(fmt.Sprint("during a compaction: ", duringCompaction), func(t *testing.T) {
 			f := start(t, config{}, compacted)
@@ -437,6 +439,7 @@ func TestACompactedLedgerIsRepairedAndDrainedLikeAnyOther(t *testing.T) {
 }
 
 func TestCompactionsAndTruncationsLeaveWhatAModelDoes(t *testing.T) {
+	t.Parallel()
 	for seed := range uint64(3) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			// Ledgers are small and so is the table of keys, so that a compaction takes many groups and passes.

@@ -115,6 +115,7 @@ func TestATruncationHoldsOnAnOwnerThatIsCutOffFromTheMetastore(t *testing.T) {
 }
 
 func TestATruncationHoldsOnADeposedOwnerThatIsCutOff(t *testing.T) {
+	t.Parallel()
 	for name, isolate := range map[string]func(f fixture, old, next *node){
 		"from every node": func(f fixture, old, next *node) {
 			f.Cut(old, f.Nodes()...)

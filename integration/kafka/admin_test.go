@@ -102,6 +102,7 @@ func TestATopicThatARequestNamesTwiceIsRefusedOnce(t *testing.T) {
 }
 
 func TestATopicIsMadeOnFirstUseOnlyIfTheBrokerIsToldTo(t *testing.T) {
+	t.Parallel()
 	for _, auto := range []bool{false, true} {
 		t.Run("", func(t *testing.T) {
 			f := start(t, config{Broker: broker.Config{AutoCreateTopics: auto, DefaultReplicas: 1}}, client.TopicSettings{})

@@ -271,6 +271,7 @@ func TestAPurgeSparesAJobWhoseLetterIsOnItsWay(t *testing.T) {
 }
 
 func TestADiscardedJobsKeyWaitsUntilItsHandlerHasReturned(t *testing.T) {
+	t.Parallel()
 	for name, drop := range map[string]func(*fixture) error{
 		"discard": func(f *fixture) error { return f.client.DiscardJobs(f.t.Context(), queue, at(0)) },
 		"purge":   func(f *fixture) error { return f.api().PurgeQueue(f.t.Context(), queue, 0, []int64{1}) },
