@@ -344,6 +344,29 @@ func TestARestoreFindsWhatWasCompactedSinceTheBackup(t *testing.T) {
 	}
 }
 
+// finishOutputWithoutMetastore lets an output that is held be completed, but not replace its inputs.
+func (f fixture) finishOutputWithoutMetastore(owner *node, release func()) {
+	f.t.Helper()
+	const metric = "quire_broker_rewritten_bytes_total"
+	before := owner.Metric(metric)
+	f.Metastores[0].Kill()
+	release()
+	f.Until("the output is complete", func() bool { return owner.Metric(metric) > before })
+}
+
+// The next owner would bring back what the output lacks.
+func TestAnOutputIsNotReadUntilTheMetastoreHasIt(t *testing.T) {
+	f := start(t, config{}, compacted)
+	b := f.owner()
+	f.finishOutputWithoutMetastore(b, f.interruptCompaction())
+	if offsets := f.fetchedOffsets(b, 0); !slices.Equal(offsets, []int64{0, 1, 2}) {
+		t.Errorf("the first ledger has the offsets %v", offsets)
+	}
+	f.Metastores[0].Start()
+	f.compact()
+	f.wantReading("1:b1", "2:a2", "3:c1")
+}
+
 func TestARestoreInTheMiddleOfAPassKeepsAValueOfEveryKey(t *testing.T) {
 	f := start(t, config{Broker: broker.Config{LedgerSize: paddedSize}}, compacted)
 	b := f.owner()
@@ -357,10 +380,7 @@ func TestARestoreInTheMiddleOfAPassKeepsAValueOfEveryKey(t *testing.T) {
 
 	wanted := &metaapi.TopicOffsets{Topic: f.topic.ID, Offsets: []*metaapi.PartitionOffset{{Offset: 4}}}
 	release := f.holdOutput(func() { f.Propose(&metaapi.Command{WantCompaction: wanted}) })
-	size := f.seek(b, nil).StoredBytes
-	f.Metastores[0].Kill()
-	release()
-	f.Until("the first output is complete", func() bool { return f.seek(b, nil).StoredBytes != size })
+	f.finishOutputWithoutMetastore(b, release)
 
 	f.restore(f.Metastores[0], backup)
 	f.awaitEra(1)

@@ -25,7 +25,7 @@ const (
 	maxCleanRetryTime = time.Minute
 )
 
-// errNotReplaced ends the epoch, because the log has an output that the metastore has refused.
+// errNotReplaced ends the epoch, since only the next can tell whether an earlier try has replaced the ledgers.
 var errNotReplaced = errors.New("its rewritten ledger was refused")
 
 // A cleaner compacts a partition, and rewrites a ledger that a truncation has left partly hidden. It is a task apart

@@ -5,6 +5,7 @@ import (
 	"sort"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/quire-mq/quire/broker/internal/dedup"
 	"github.com/quire-mq/quire/broker/internal/fault"
@@ -49,6 +50,8 @@ type logStatus struct {
 	ledgersEnd int64
 	// removals counts the times that ledgers have left the log. A read of one that has left may fail.
 	removals int64
+	// replaced is set while the metastore may be replacing ledgers that the log still has. It is closed after that.
+	replaced chan struct{}
 	// undecided is the oldest transaction that has messages here and has not ended, or nil.
 	undecided *dedup.OpenTransaction
 }
@@ -80,7 +83,11 @@ func readable(l *metaapi.Ledger, extent *metaapi.Extent) readableLedger {
 // messageEnd returns the offset after the ledger's last message.
 func (r readableLedger) messageEnd() int64 { return r.EndOffset - r.RemovedAtEnd }
 
-const maxHints = 8
+const (
+	maxHints = 8
+	// replacementWait bounds a failed read's wait for the metastore, which may be down.
+	replacementWait = time.Second
+)
 
 // A hint says that an offset is in a given entry of a ledger, or soon after.
 type hint struct{ ledger, offset, entry int64 }
@@ -152,6 +159,26 @@ func (l *log) advanceStart(start int64) {
 		l.ledgers = slices.DeleteFunc(l.ledgers, func(r readableLedger) bool { return r.EndOffset <= start })
 		l.removals++
 	})
+}
+
+func (l *log) setReplacing(replacing bool) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if replacing {
+		l.replaced = make(chan struct{})
+		return
+	}
+	close(l.replaced)
+	l.replaced = nil
+}
+
+func (l *log) awaitReplacement() {
+	if replaced := l.current().replaced; replaced != nil {
+		select {
+		case <-replaced:
+		case <-time.After(replacementWait):
+		}
+	}
 }
 
 // replace puts a rewritten ledger in the place of those that have its offsets.

@@ -50,7 +50,11 @@ func (p *Partition) read(ctx context.Context, at *brokerapi.Position, maxBytes i
 }
 
 // mayHaveReadRemoved reports whether a read may have failed only because its ledger was trimmed or replaced meanwhile.
+// The bookies may hear of a replacement before the log does, so it waits a little for one that is under way.
 func (p *Partition) mayHaveReadRemoved(err *fault.Error, removals int64) bool {
+	if fault.Is(err, fault.Unavailable) {
+		p.log.awaitReplacement()
+	}
 	return err != nil && p.log.current().removals != removals
 }
 
@@ -150,14 +154,8 @@ func (p *Partition) readBookies(
 			return nil, lostGap(offset, r.EndOffset), nil
 		case entries[0].Offset > offset:
 			return nil, lostGap(offset, entries[0].Offset), nil
-		case entries[0].Kind == entry.Lost:
-			// The metastore has yet to record this output, and so that the entry is lost.
-			return nil, lostGap(offset, entries[0].End()), nil
 		}
 		for _, e := range entries {
-			if e.Kind == entry.Lost {
-				break
-			}
 			if e.HasBatch() {
 				removed := record.Batch(e.payload).BaseOffset() - e.Offset
 				batches = append(batches,

@@ -56,14 +56,16 @@ func (c *cleaner) rewrite(
 	}
 	o.writer.Stop()
 	replace.Extent, replace.Lost, replace.Holders = o.ledger.Extent, o.ledger.Lost, o.writer.Holders(ctx)
-	// The log changes first, so that no new read is sent to a ledger that is being deleted.
-	c.log.replace(readable(o.ledger, replace.Extent))
+	c.shared.Metrics.rewrittenBytes.Add(float64(replace.Extent.Bytes))
+	// Readers get the output only once the metastore has it, or the next owner might bring back what it has removed.
+	c.log.setReplacing(true)
+	defer c.log.setReplacing(false)
 	if err := c.propose(ctx, metaapi.Command{ReplaceLedgers: replace}); err != nil {
 		return fmt.Errorf("%w: %w", errNotReplaced, err)
 	}
+	c.log.replace(readable(o.ledger, replace.Extent))
 	// A truncation may have passed the whole output meanwhile.
 	c.trimming.wakeInTurn()
-	c.shared.Metrics.rewrittenBytes.Add(float64(replace.Extent.Bytes))
 	return nil
 }
 
