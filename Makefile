@@ -84,9 +84,10 @@ chaos: need-docker ## Check the guarantees in containers, through FAULTS drawn f
 GOTEST := $(GO) test -count=1 -vet=off
 
 # Most tests wait more than they compute, so two packages run at once, in the order given. A third starves the
-# clusters. So would e2e, which starts many processes, and so it goes first, beside the small packages.
+# clusters. So would e2e, which starts many processes, and so it goes first, beside the small packages. The chaos
+# trials fall behind their own load beside the guarantees, and so come after those.
 TEST_ORDER := ./integration/e2e ./internal/... ./bookie/... ./broker/... ./cmd/... ./ledger/... ./metastore/... \
-	./integration/guarantees ./integration/chaos/... ./...
+	./integration/guarantees ./client/... ./integration/access ./integration/queues ./integration/chaos/... ./...
 
 # These run the binary that QUIRE_TEST_BINARY names. Without it, each package that needs one links its own.
 BINARY_TESTS := test test-python test-languages test-module test-upgrade test-overload test-monitoring test-console \
