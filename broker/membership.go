@@ -46,15 +46,17 @@ func (s *Server) stayInCluster(ctx context.Context) error {
 		if s.env.Trust != nil {
 			start(func(ctx context.Context) { s.revocations.Poll(ctx, s.pool) })
 		}
+		first := true
 		return s.mirror.Run(ctx, func(state *meta.State, update *metaapi.Update) {
 			s.partitions.Observe(ctx, state, update)
 			s.services.Topics.Observe(state, update)
 			s.services.Groups.Observe(ctx, state, update)
 			s.services.Queues.Observe(ctx, state, update)
-			// A long poll's token is checked again only when the poll ends.
-			if update.Full || slices.ContainsFunc(update.Changes, revokesToken) {
+			// A long poll's token is checked again only when the poll ends. No token is accepted before the first update.
+			if !first && (update.Full || slices.ContainsFunc(update.Changes, revokesToken)) {
 				s.thrift.EndHolds()
 			}
+			first = false
 		})
 	})
 	err := tasks.Wait()

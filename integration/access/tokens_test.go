@@ -84,15 +84,14 @@ func TestARevocationEndsAPollThatIsHeld(t *testing.T) {
 	var keepalives atomic.Int64
 	var answered atomic.Bool
 	answered.Store(true)
-	// A poll is answered, and not held, if its wait ends before its partition has been taken over. The broker's first
-	// update from the metastore also ends every hold, up to a moment later. The second keepalive comes after that.
+	// A poll is answered, and not held, if its wait ends before its partition has been taken over.
 	f.Until("a poll is held", func() bool {
 		if answered.Swap(false) {
 			keepalives.Store(0)
 			pool.Conn(f.owner.Addr()).GoPoll("fetch", &brokerapi.BrokerFetchArgs{Request: fromStart(100, "orders")}, &result,
 				func() { keepalives.Add(1) }, func(error) { answered.Store(true) })
 		}
-		return keepalives.Load() > 1
+		return keepalives.Load() > 0
 	})
 	f.revoke(app)
 	limit := keepalives.Load() + 2
